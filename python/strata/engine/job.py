@@ -1,0 +1,58 @@
+"""One piece of work for the engine, which knows tokens and nothing of conversations."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from strata.errors import StrataError
+from strata.vocabulary import Logits, Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """How a reply goes on after one row of logits."""
+
+    # Evaluated next, in one go: usually the sampled token. None at all ends the reply.
+    tokens: Sequence[int] = ()
+    # How many of `tokens` come before a live end, if there is one among them.
+    live_end_after: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reuse:
+    """What a job did not have to read."""
+
+    cached_tokens: int
+    # The prefix whose state was held. Beyond `cached_tokens` it lacked a checkpoint.
+    held_tokens: int
+
+
+class Driver(Protocol):
+    """The owner of a job. Every method is called on the engine's thread."""
+
+    def started(self, reuse: Reuse) -> None:
+        """The job has left the queue. Called once, even if it is parked and resumed later."""
+
+    def progressed(self, position: int) -> None:
+        """The prompt has been read up to `position`."""
+
+    def advance(self, logits: Logits) -> Step:
+        """Choose what follows the tokens so far. `logits` is valid only during the call."""
+
+    def ended(self, error: StrataError | None) -> None:
+        """Called exactly once: at the reply's end, after a cancellation, or on a failure."""
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    scope: bytes
+    prompt: Tokens
+    driver: Driver
+    # Checkpoint positions that the conversation's shape suggests.
+    system_end: int | None = None
+    last_user_start: int | None = None
+    save_state: bool = True
+    # Only read the prompt, while nothing else wants the model; `advance` is never called.
+    read_ahead: bool = False
+    # Set from any thread, through `Engine.cancel`.
+    cancelled: bool = False
