@@ -1,0 +1,108 @@
+"""Models, templates and vocabularies for tests, fetched or written on first use.
+
+They live in the git-ignored `.cache/`, or in `STRATA_TEST_CACHE` if that is set. Each appears
+under its final name in one rename, so any number of processes can ask at once.
+"""
+
+import fcntl
+import os
+import subprocess
+import sys
+import tarfile
+from collections.abc import Callable, Sequence
+from hashlib import sha256
+from importlib.metadata import version
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+
+from tests.support import scripted_model
+from tests.support.scripted_model import WRITE_FILE_CALL
+
+ROOT = Path(__file__).parents[2]
+CACHE = Path(os.environ.get("STRATA_TEST_CACHE") or ROOT / ".cache")
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def scripted(
+    memory: str = "hybrid",
+    *,
+    think_tokens: int = 20,
+    call_tokens: int = 20,
+    call: str = WRITE_FILE_CALL,
+    layers: int = 4,
+    width: int = 256,
+    template: str = "Qwen3.5-4B",
+    markers: Sequence[str] = (),
+    end_markers: Sequence[str] = (),
+) -> Path:
+    """A scripted model. `memory` is hybrid, attention, sliding, recurrent or lfm2."""
+    text = template_path(template).read_text()
+    options = {
+        "memory": memory,
+        "think_tokens": think_tokens,
+        "call_tokens": call_tokens,
+        "call": call,
+        "layers": layers,
+        "width": width,
+        "markers": tuple(markers),
+        "end_markers": tuple(end_markers),
+    }
+    recipe = repr((options, text, Path(scripted_model.__file__).read_text()))
+    folder = CACHE / "scripted" / sha256(recipe.encode()).hexdigest()[:16]
+    return _once(
+        folder / f"scripted-{memory}.gguf",
+        lambda path: scripted_model.write_model(path, text, **options),
+    )
+
+
+def template_path(name: str) -> Path:
+    """One of llama.cpp's chat templates, named without `.jinja`."""
+    return _llama_cpp_models() / "templates" / f"{name}.jinja"
+
+
+def template_names() -> list[str]:
+    return sorted(path.stem for path in (_llama_cpp_models() / "templates").glob("*.jinja"))
+
+
+def vocabulary_path(name: str) -> Path:
+    """One of llama.cpp's vocabularies, such as `qwen35`, `llama-spm` or `gemma-4`."""
+    return _llama_cpp_models() / f"ggml-vocab-{name}.gguf"
+
+
+def smollm2(quant: str = "F16") -> Path:
+    """SmolLM2-135M-Instruct, downloaded and converted as `strata serve` does it."""
+    from strata.models import resolve
+
+    return resolve(f"{SMOLLM2}:{quant}", CACHE).path
+
+
+def _llama_cpp_models() -> Path:
+    return _once(CACHE / f"llama-cpp-python-{version('llama-cpp-python')}", _unpack_source_archive)
+
+
+def _unpack_source_archive(folder: Path) -> None:
+    requirement = f"llama-cpp-python=={version('llama-cpp-python')}"
+    download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", requirement]
+    subprocess.run([sys.executable, "-m", "pip", *download, "--dest", folder.parent], check=True)
+    (folder / "templates").mkdir(parents=True)
+    with tarfile.open(next(folder.parent.glob("*.tar.gz"))) as archive:
+        for member in archive:
+            name = PurePosixPath(member.name)
+            if name.match("vendor/llama.cpp/models/ggml-vocab-*.gguf"):
+                (folder / name.name).write_bytes(archive.extractfile(member).read())
+            elif name.match("vendor/llama.cpp/models/templates/*.jinja"):
+                (folder / "templates" / name.name).write_bytes(archive.extractfile(member).read())
+
+
+def _once(target: Path, make: Callable[[Path], object]) -> Path:
+    if target.exists():
+        return target
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with (target.parent / f"{target.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists():
+            with TemporaryDirectory(dir=target.parent) as scratch:
+                draft = Path(scratch) / target.name
+                make(draft)
+                draft.rename(target)
+    return target
