@@ -1,0 +1,3 @@
+from strata.cli import main
+
+main(prog_name="strata")

@@ -1,0 +1,85 @@
+"""The page, the caller's request list and the metrics."""
+
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from litestar import Request, Response, get
+from litestar.exceptions import NotFoundException
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from strata import __version__
+from strata.api.access import owner_of
+from strata.conversation import Scope
+
+MEDIA_TYPES = {
+    "index.html": "text/html",
+    "page.css": "text/css",
+    "page.js": "text/javascript",
+    "icon.svg": "image/svg+xml",
+}
+# The page shows text that clients chose, and holds an API key. Trusted Types, with no policy
+# allowed, make the browser refuse to parse any string as markup.
+CONTENT_SECURITY_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+STATIC_HEADERS = {
+    "Content-Security-Policy": CONTENT_SECURITY_POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+@get("/")
+async def page() -> Response[bytes]:
+    return _static_response("index.html")
+
+
+@get("/static/{name:str}")
+async def static_file(request: Request[Any, Any, Any]) -> Response[bytes]:
+    name = request.path_params["name"]
+    if name not in MEDIA_TYPES:
+        raise NotFoundException
+    return _static_response(name)
+
+
+@get("/strata/requests")
+async def recent_requests(request: Request[Any, Any, Any]) -> Response[dict[str, Any]]:
+    service = request.app.state.service
+    scope = Scope(owner_of(request), request.query_params.get("cache_salt", ""))
+    store = service.engine.stats().store
+    body = {
+        "version": __version__,
+        "model": service.model_name,
+        "context_tokens": service.context_tokens,
+        "cache": {
+            "ram_bytes": store.ram_bytes,
+            "ram_budget_bytes": store.ram_budget_bytes,
+            "disk_bytes": store.disk_bytes,
+            "disk_budget_bytes": store.disk_budget_bytes,
+        },
+        "requests": service.monitor.requests(scope),
+    }
+    return Response(body, headers={"Cache-Control": "no-store"})
+
+
+@get("/metrics")
+async def metrics(request: Request[Any, Any, Any]) -> Response[bytes]:
+    service = request.app.state.service
+    text = service.monitor.metrics.exposition(service.engine.stats())
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def _static_response(name: str) -> Response[bytes]:
+    return Response(_static_bytes(name), media_type=MEDIA_TYPES[name], headers=STATIC_HEADERS)
+
+
+@cache
+def _static_bytes(name: str) -> bytes:
+    return (files("strata.api") / "static" / name).read_bytes()
+
+
+ROUTES = [page, static_file, recent_requests, metrics]

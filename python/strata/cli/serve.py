@@ -1,0 +1,31 @@
+"""`strata serve`."""
+
+import signal
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from strata.cli.options import model_options, server_options, settings_from
+
+
+@click.command()
+@server_options
+@model_options
+def serve(host: str, port: int, **options: Any) -> None:
+    """Serve MODEL over OpenAI's and Anthropic's protocols.
+
+    MODEL is a GGUF file, owner/repo[:quant] on Hugging Face, or a repository or folder of
+    Llama-architecture safetensors. The default is unsloth/Qwen3.5-4B-GGUF:Q4_K_M.
+    """
+    # Until there is state to save, either signal simply abandons the start.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        from strata.monitor import configure_logging
+        from strata.server import bind, run
+
+        configure_logging()
+        guarded = bool(options["api_keys"] or options["allow_no_key"])
+        # First, so that a port in use does not come to light after a long download.
+        with bind(host, port, loopback_only=not guarded) as listener:
+            run(settings_from(host=host, port=listener.getsockname()[1], **options), listener)

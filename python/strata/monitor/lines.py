@@ -1,0 +1,54 @@
+"""The wording of the log's lines about requests."""
+
+import json
+from collections.abc import Sequence
+
+from strata.events import Finished, Miss
+from strata.monitor.console import printable
+
+BAR_CELLS = 16
+MAX_QUOTED_CHARACTERS = 400
+
+
+def finished_line(
+    id: str, route: str, finished: Finished, read_tokens: int, call_names: Sequence[str]
+) -> str:
+    report, timings = finished.report, finished.timings
+    seconds = timings.queue_seconds + timings.read_seconds + timings.reply_seconds
+    fields = [
+        f"{route} {id} match={report.match}",
+        f"cached={report.cached_tokens} read={read_tokens}",
+    ]
+    if report.reread_tokens:
+        fields.append(f"reread={report.reread_tokens}")
+    if report.read_ahead_tokens:
+        fields.append(f"read_ahead={report.read_ahead_tokens}")
+    fields.append(f"wrote={len(finished.reply_ids)} stop={finished.reason}")
+    fields.append(f"first_token={timings.first_token_seconds:.3f} seconds={seconds:.3f}")
+    if call_names:
+        fields.append(f"calls={quoted(','.join(call_names))}")
+    fields += map(_miss_field, report.misses)
+    return " ".join(fields)
+
+
+def progress_line(read_tokens: int, total_tokens: int, seconds: float) -> str:
+    rate = read_tokens / seconds
+    bar = "#" * (BAR_CELLS * read_tokens // total_tokens)
+    left = (total_tokens - read_tokens) / rate
+    return (
+        f"reading [{bar:-<{BAR_CELLS}}] {read_tokens}/{total_tokens} {rate:.0f}/s {left:.0f}s left"
+    )
+
+
+def quoted(text: str) -> str:
+    """A value that a client had a hand in, which must not pass for further fields."""
+    return printable(json.dumps(clipped(text), ensure_ascii=False))
+
+
+def clipped(text: str) -> str:
+    return text if len(text) <= MAX_QUOTED_CHARACTERS else f"{text[:MAX_QUOTED_CHARACTERS]}..."
+
+
+def _miss_field(miss: Miss) -> str:
+    parts = (miss.where, miss.detail, miss.excerpt)
+    return f"miss={miss.cause}:{miss.tokens}:{quoted(': '.join(filter(None, parts)))}"

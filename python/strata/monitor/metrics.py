@@ -1,0 +1,98 @@
+"""Prometheus metrics. No label is chosen by a client or names one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from strata.events import Finished
+
+if TYPE_CHECKING:
+    from strata.engine import EngineStats
+
+# From a warm tool round on a GPU to a cold read of a full context on a CPU.
+SECONDS_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self._requests = self._counter("requests", "Requests that ended", "route", "outcome")
+        self._cached = self._counter("cached_tokens", "Prompt tokens taken from the cache")
+        self._read = self._counter("read_tokens", "Prompt tokens evaluated, re-reads included")
+        self._reread = self._counter("reread_tokens", "Prompt tokens evaluated beyond the floor")
+        self._missed = self._counter("miss_tokens", "Re-read tokens by their cause", "cause")
+        self._read_ahead = self._counter("read_ahead_tokens", "Tokens evaluated while idle")
+        self._reply = self._counter("reply_tokens", "Tokens of replies")
+        self._first_token = self._histogram("time_to_first_token_seconds", "Time to first token")
+        self._waited = self._histogram("queue_seconds", "Time spent in the queue")
+
+    def finished(self, route: str, finished: Finished, read_tokens: int) -> None:
+        """`read_tokens` falls short of the report's figure where the read was cancelled."""
+        report = finished.report
+        self._requests.labels(route, finished.reason).inc()
+        self._cached.inc(report.cached_tokens)
+        self._read.inc(read_tokens)
+        self._reread.inc(min(report.reread_tokens, read_tokens))
+        for miss in report.misses:
+            self._missed.labels(miss.cause).inc(min(miss.tokens, read_tokens))
+        self._reply.inc(len(finished.reply_ids))
+        self._waited.observe(finished.timings.queue_seconds)
+        if finished.reply_ids:
+            self._first_token.observe(finished.timings.first_token_seconds)
+
+    def failed(self, route: str, read_tokens: int) -> None:
+        self._requests.labels(route, "error").inc()
+        self._read.inc(read_tokens)
+
+    def read_ahead(self, tokens: int) -> None:
+        self._read_ahead.inc(tokens)
+
+    def exposition(self, stats: "EngineStats") -> bytes:
+        """Everything, in Prometheus's text format."""
+        return generate_latest(self._registry) + generate_latest(_EngineCollector(stats))
+
+    def _counter(self, name: str, help: str, *labels: str) -> Counter:
+        return Counter(name, help, labels, namespace="strata", registry=self._registry)
+
+    def _histogram(self, name: str, help: str) -> Histogram:
+        return Histogram(
+            name, help, namespace="strata", registry=self._registry, buckets=SECONDS_BUCKETS
+        )
+
+
+@dataclass(frozen=True)
+class _EngineCollector(Collector):
+    """The figures that the engine and the store keep themselves."""
+
+    stats: "EngineStats"
+
+    def collect(self) -> Iterator[Metric]:
+        stats, store = self.stats, self.stats.store
+        yield GaugeMetricFamily("strata_queued_requests", "Requests waiting", stats.queued)
+        yield GaugeMetricFamily("strata_running_requests", "Requests running", stats.running)
+        yield _by_tier("strata_cache_bytes", "Cached state", store.ram_bytes, store.disk_bytes)
+        yield _by_tier(
+            "strata_cache_budget_bytes",
+            "Room for cached state",
+            store.ram_budget_bytes,
+            store.disk_budget_bytes,
+        )
+        yield GaugeMetricFamily("strata_cache_layers", "Layers held", store.layers)
+        yield GaugeMetricFamily("strata_cache_checkpoints", "Checkpoints held", store.checkpoints)
+        yield CounterMetricFamily(
+            "strata_cache_evictions", "Layers and checkpoints evicted", store.evictions
+        )
+        yield CounterMetricFamily(
+            "strata_cache_written_bytes", "State written to disk", store.written_bytes
+        )
+
+
+def _by_tier(name: str, help: str, ram_bytes: int, disk_bytes: int) -> Metric:
+    family = GaugeMetricFamily(name, help, labels=["tier"])
+    family.add_metric(["ram"], ram_bytes)
+    family.add_metric(["disk"], disk_bytes)
+    return family

@@ -1,0 +1,112 @@
+"""Follows each request from the queue to its end."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from threading import Lock
+
+from msgspec.structs import replace
+
+from strata.conversation import Scope
+from strata.events import Finished, Report
+from strata.monitor.console import PROGRESS
+from strata.monitor.lines import clipped, finished_line, progress_line, quoted
+from strata.monitor.metrics import Metrics
+from strata.monitor.requests import History, RequestView
+
+log = logging.getLogger(__name__)
+
+# A shorter read is over before anyone wonders about it.
+LONG_READ_SECONDS = 2.0
+
+
+@dataclass(slots=True)
+class _Active:
+    scope: bytes
+    view: RequestView
+    started_at: float = 0.0
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.view.report.cached_tokens if self.view.report else 0
+
+    @property
+    def read_tokens(self) -> int:
+        return max(0, self.view.position - self.cached_tokens)
+
+    def move_to(self, position: int) -> None:
+        state = "reading" if position < self.view.prompt_tokens else "replying"
+        self.view = replace(self.view, state=state, position=position)
+
+
+class Monitor:
+    """Safe to use from any thread. Each `queued` is ended by one `finished` or `failed`."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.metrics = Metrics()
+        self._clock = clock
+        self._lock = Lock()
+        self._active: dict[str, _Active] = {}
+        self._history = History()
+
+    def queued(self, id: str, scope: Scope, route: str, prompt_tokens: int) -> None:
+        view = RequestView(id, route, time.time(), prompt_tokens)
+        with self._lock:
+            self._active[id] = _Active(scope.key, view)
+
+    def started(self, id: str, report: Report) -> None:
+        with self._lock:
+            request = self._active[id]
+            request.started_at = self._clock()
+            request.view = replace(request.view, report=report)
+            request.move_to(report.cached_tokens)
+
+    def progressed(self, id: str, position: int) -> None:
+        with self._lock:
+            request = self._active[id]
+            request.move_to(position)
+        seconds = self._clock() - request.started_at
+        if seconds >= LONG_READ_SECONDS and request.read_tokens:
+            total_tokens = request.view.prompt_tokens - request.cached_tokens
+            log.info(progress_line(request.read_tokens, total_tokens, seconds), extra=PROGRESS)
+
+    def finished(self, id: str, finished: Finished, call_names: Sequence[str]) -> None:
+        report = finished.report
+        with self._lock:
+            request = self._active.pop(id)
+            if finished.reason != "cancelled" or finished.reply_ids:
+                request.move_to(report.prompt_tokens)
+            request.view = replace(
+                request.view,
+                state="finished",
+                report=report,
+                timings=finished.timings,
+                stop_reason=finished.reason,
+                reply_tokens=len(finished.reply_ids),
+                calls=tuple(map(clipped, call_names)),
+            )
+            self._history.add(request.scope, request.view)
+        route, read_tokens = request.view.route, request.read_tokens
+        self.metrics.finished(route, finished, read_tokens)
+        log.info(finished_line(id, route, finished, read_tokens, call_names))
+
+    def failed(self, id: str, message: str) -> None:
+        with self._lock:
+            request = self._active.pop(id)
+            view = replace(request.view, state="failed", error=clipped(message))
+            self._history.add(request.scope, view)
+        self.metrics.failed(view.route, request.read_tokens)
+        log.warning("%s %s failed: %s", view.route, id, quoted(message))
+
+    def read_ahead(self, scope: Scope, tokens: int, seconds: float) -> None:
+        self.metrics.read_ahead(tokens)
+        log.info("read ahead: %d tokens in %.3f s", tokens, seconds)
+
+    def requests(self, scope: Scope) -> list[RequestView]:
+        """The scope's running and recent requests, newest first."""
+        key = scope.key
+        with self._lock:
+            views = self._history.of(key)
+            views += [request.view for request in self._active.values() if request.scope == key]
+        return sorted(views, key=lambda view: view.created, reverse=True)

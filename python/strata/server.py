@@ -1,0 +1,128 @@
+"""The listening socket, the HTTP server and an orderly end."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from ipaddress import ip_address
+from types import FrameType
+
+import uvicorn
+
+from strata.api import create_app
+from strata.errors import StartupError
+from strata.monitor import Monitor
+from strata.service import Service
+from strata.settings import Settings
+
+log = logging.getLogger(__name__)
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# How long running requests have to finish before they are cancelled. Docker kills after 10 s.
+GRACE_SECONDS = 3.0
+# How long clients then have to take the error that tells them so.
+FAREWELL_SECONDS = 2
+# Longer than clients keep an idle connection, so that it is never closed under their next request.
+KEEP_ALIVE_SECONDS = 120
+
+
+def bind(host: str, port: int, *, loopback_only: bool = True) -> socket.socket:
+    """A listening socket. Connections wait on it until the model has loaded."""
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"cannot listen on {host!r}: not an address or a known name") from error
+    # Where a name has both kinds of address, as `localhost` does, more clients reach IPv4.
+    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if loopback_only and not ip_address(address[0]).is_loopback:
+        raise StartupError(
+            f"other machines can reach {host}: set --api-key, or --allow-no-key to serve anyone"
+        )
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # Accepted connections inherit this. Without it a small frame waits 40 ms for an ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener.bind(address)
+        listener.listen()
+    except OSError as error:
+        listener.close()
+        raise StartupError(
+            f"cannot listen on {host} port {port}: {error.strerror}; see --host and --port"
+        ) from error
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """`run()` serves on the socket until `should_exit` is set, and then closes the service."""
+
+    def __init__(self, service: Service, listener: socket.socket) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            ws="none",
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        self._service = service
+        self._listener = listener
+        self.grace_seconds = GRACE_SECONDS
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([self._listener])
+        log.info("serving %s at %s", self._service.model_name, url_of(self._listener))
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("stopping: ending requests and saving state")
+        draining = asyncio.create_task(super().shutdown([self._listener]))
+        await asyncio.wait([draining], timeout=self.grace_seconds)
+        await asyncio.to_thread(self._service.close)
+        await asyncio.wait([draining], timeout=FAREWELL_SECONDS)
+        # What is left belongs to clients that neither finish sending nor read.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await draining
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        # uvicorn's own version raises the signal again, which makes the exit status a failure.
+        yield
+
+
+class _StopRequest:
+    """The first signal asks for an orderly stop. The second ends the process at once."""
+
+    def __init__(self) -> None:
+        self.made = False
+        self.server: Server | None = None
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._handle)
+
+    def _handle(self, _number: int, _frame: FrameType | None) -> None:
+        self.made = True
+        if self.server:
+            self.server.should_exit = True
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def run(settings: Settings, listener: socket.socket) -> None:
+    """Load the model and serve until SIGTERM or Ctrl-C. For the main thread only."""
+    # Set before loading, since an exception raised inside one of llama.cpp's callbacks is lost.
+    stop = _StopRequest()
+    log.info("loading %s", settings.model)
+    with closing(Service(settings, Monitor())) as service:
+        stop.server = Server(service, listener)
+        if not stop.made:
+            stop.server.run()
+    log.info("stopped")
