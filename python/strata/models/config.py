@@ -1,0 +1,155 @@
+"""A Llama checkpoint's `config.json`, and what llama.cpp needs to know of it."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import gguf
+import msgspec
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from strata.errors import StartupError
+
+T = TypeVar("T")
+
+
+class CannotConvertError(StartupError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"cannot convert this model: {reason}; use a GGUF of it")
+
+
+class Rope(Struct, frozen=True):
+    rope_type: str | None = None
+    # The older spelling of `rope_type`.
+    type: str = "default"
+    rope_theta: float | None = None
+    factor: float = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_max_position_embeddings: int = 8192
+    partial_rotary_factor: float = 1.0
+
+    @property
+    def kind(self) -> str:
+        return self.rope_type or self.type
+
+
+class Config(Struct, frozen=True):
+    """The defaults are those of Transformers."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    max_position_embeddings: int = 2048
+    rms_norm_eps: float = 1e-6
+    hidden_act: str = "silu"
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    rope_theta: float = 10000.0
+    rope_interleaved: bool = False
+    # Transformers 5 renamed the first to the second, and moved `rope_theta` into it.
+    rope_scaling: Rope | None = None
+    rope_parameters: Rope | None = None
+    quantization_config: dict[str, Any] | None = None
+    eos_token_id: int | list[int] | None = None
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rope(self) -> Rope:
+        return self.rope_parameters or self.rope_scaling or Rope()
+
+    @property
+    def rope_base(self) -> float:
+        return self.rope.rope_theta or self.rope_theta
+
+
+class Generation(Struct, frozen=True):
+    """`generation_config.json`."""
+
+    eos_token_id: int | list[int] | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+
+
+class _Identity(Struct):
+    model_type: str = "unknown"
+    architectures: list[str] | None = None
+
+
+def read_json(path: Path, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=shape)
+    except FileNotFoundError as error:
+        raise CannotConvertError(f"it has no {path.name}") from error
+    except msgspec.DecodeError as error:
+        raise CannotConvertError(f"{path.name}: {error}") from error
+
+
+def read_config(folder: Path) -> Config:
+    identity = read_json(folder / "config.json", _Identity)
+    if identity.model_type != "llama" or identity.architectures not in (None, ["LlamaForCausalLM"]):
+        name = (identity.architectures or [identity.model_type])[0]
+        raise CannotConvertError(f"it is {name}, and only LlamaForCausalLM is converted")
+    config = read_json(folder / "config.json", Config)
+    if config.quantization_config:
+        raise CannotConvertError("its weights are already quantised")
+    if config.hidden_act != "silu":
+        raise CannotConvertError(f"its activation is {config.hidden_act}")
+    if config.rope.kind not in ("default", "linear", "llama3"):
+        raise CannotConvertError(f"its RoPE scaling is {config.rope.kind}")
+    if config.rope_interleaved or config.rope.partial_rotary_factor != 1:
+        raise CannotConvertError("its RoPE is interleaved or partial")
+    return config
+
+
+def read_generation(folder: Path) -> Generation:
+    path = folder / "generation_config.json"
+    return read_json(path, Generation) if path.exists() else Generation()
+
+
+def write_config(writer: gguf.GGUFWriter, config: Config, generation: Generation) -> None:
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(config.head_size)
+    writer.add_value_length(config.head_size)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_dimension_count(config.head_size)
+    writer.add_rope_freq_base(config.rope_base)
+    if config.rope.kind == "linear":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(config.rope.factor)
+    if generation.temperature is not None:
+        writer.add_sampling_temp(generation.temperature)
+    if generation.top_k is not None:
+        writer.add_sampling_top_k(generation.top_k)
+    if generation.top_p is not None:
+        writer.add_sampling_top_p(generation.top_p)
+
+
+def llama3_rope_divisors(config: Config) -> NDArray[np.float32]:
+    """Llama 3.1 slows its long waves by `factor`, keeps its short ones, and blends the rest."""
+    rope = config.rope
+    exponents = np.arange(0, config.head_size, 2) / config.head_size
+    turns = rope.original_max_position_embeddings / (2 * np.pi * config.rope_base**exponents)
+    kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+    kept = np.clip(kept, 0, 1)
+    return np.asarray(1 / (kept + (1 - kept) / rope.factor), dtype=np.float32)

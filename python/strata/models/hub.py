@@ -1,0 +1,91 @@
+"""Downloads from Hugging Face, into its client's own cache."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants
+from huggingface_hub.errors import HfHubHTTPError
+
+from strata.errors import StartupError, StrataError
+from strata.models import names
+from strata.models.config import read_config
+from strata.models.convert import output_type
+
+log = logging.getLogger(__name__)
+
+LISTING_TIMEOUT_SECONDS = 30
+REFUSALS = (401, 403, 404)
+
+
+class UnavailableError(StartupError):
+    """The hub refuses the repository, or cannot be reached."""
+
+
+def fetch(repository: str, quant: str | None) -> Path:
+    """A GGUF's first file, or a folder of safetensors. What is cached needs no network."""
+    if cached := _cached(repository, quant or names.DEFAULT_QUANT):
+        return cached
+    try:
+        with _clear_errors(repository, UnavailableError):
+            info = huggingface_hub.model_info(repository, timeout=LISTING_TIMEOUT_SECONDS)
+    except UnavailableError:
+        if quant is None and (cached := _cached(repository, None)):
+            return cached
+        raise
+    files = {sibling.rfilename for sibling in info.siblings or ()}
+    if models := names.gguf_models(files):
+        first = names.with_quant(models, quant) if quant else names.preferred(models)
+        if first is None:
+            offered = ", ".join(sorted(set(map(names.quant_of, models))))
+            raise StartupError(f"{repository} has no {quant}; it has {offered}")
+        return _download(repository, info.sha, names.parts(first))[0]
+    weights = names.safetensors_weights(files)
+    if not weights or "config.json" not in files:
+        raise StartupError(f"{repository} has neither a GGUF nor safetensors with a config.json")
+    # Whatever can be refused is refused before gigabytes are fetched. The weights come last,
+    # so a snapshot that has them is complete.
+    output_type(quant)
+    descriptions = [name for name in names.DESCRIPTIONS if name in files]
+    folder = _download(repository, info.sha, descriptions)[0].parent
+    read_config(folder)
+    _download(repository, info.sha, weights)
+    return folder
+
+
+def _cached(repository: str, quant: str | None) -> Path | None:
+    root = Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
+    for snapshot in sorted(root.glob("snapshots/*"), key=lambda p: p.stat().st_mtime, reverse=True):
+        files = {p.relative_to(snapshot).as_posix() for p in snapshot.rglob("*") if p.is_file()}
+        models = names.gguf_models(files)
+        if first := names.with_quant(models, quant) if quant else names.preferred(models):
+            return snapshot / first
+        if not models and names.safetensors_weights(files) and "tokenizer.json" in files:
+            return snapshot
+    return None
+
+
+def _download(repository: str, revision: str | None, files: list[str]) -> list[Path]:
+    log.info("downloading from %s: %s", repository, ", ".join(files))
+    with _clear_errors(repository, StartupError):
+        return [
+            Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+            for name in files
+        ]
+
+
+@contextmanager
+def _clear_errors(repository: str, otherwise: type[StrataError]) -> Iterator[None]:
+    try:
+        yield
+    # The hub's client lets its HTTP library's own errors through, and has changed libraries.
+    except Exception as error:
+        if isinstance(error, HfHubHTTPError) and error.response.status_code in REFUSALS:
+            raise UnavailableError(
+                f"Hugging Face refuses {repository} (HTTP {error.response.status_code}): check "
+                "the name, and set HF_TOKEN if the model is gated or private"
+            ) from error
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise otherwise(f"cannot download {repository}: {reason}") from error
