@@ -1,0 +1,127 @@
+"""A chat body as a `Request`."""
+
+from typing import Any
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from strata.api.choices import ChoiceOptions
+from strata.api.constraints import OutputFormat, tool_choice
+from strata.api.options import Budget, TopLogprobs
+from strata.api.transcript import AssistantTurn, Content, Transcript, check_messages, json_text
+from strata.conversation import JsonOutput, Message, Request, ToolCall, ToolChoice
+
+
+class CalledFunction(Struct, gc=False):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class Call(Struct, gc=False):
+    function: CalledFunction
+    id: str | None = None
+
+
+class ChatMessage(Struct, gc=False):
+    role: str
+    content: Content = None
+    reasoning_content: str | None = None
+    reasoning: Any = None
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+
+
+class Function(Struct):
+    name: str = ""
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class ChatTool(Struct):
+    type: str = "function"
+    function: Function = field(default_factory=Function)
+
+
+class AllowedTools(Struct):
+    tools: list[ChatTool]
+    mode: str = "auto"
+
+
+class NamedChoice(ChatTool):
+    allowed_tools: AllowedTools | None = None
+
+
+class ResponseFormat(OutputFormat, kw_only=True):
+    json_schema: OutputFormat | None = None
+
+
+class ChatBody(ChoiceOptions, kw_only=True):
+    messages: list[ChatMessage]
+    tools: list[ChatTool] | None = None
+    tool_choice: str | NamedChoice | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: ResponseFormat | None = None
+    reasoning_effort: Any = None
+    max_completion_tokens: Budget | None = None
+    logprobs: bool | None = None
+    top_logprobs: TopLogprobs | None = None
+
+
+def to_request(body: ChatBody, owner: str) -> Request:
+    check_messages(body.messages, "messages")
+    transcript = Transcript()
+    for tool in body.tools or ():
+        if tool.type == "function":
+            f = tool.function
+            transcript.add_tool(f.name, f.description, f.parameters, f.strict)
+        else:
+            transcript.drop_tool(tool.type)
+    for index, message in enumerate(body.messages):
+        source = f"messages[{index}]"
+        if message.role == "assistant":
+            transcript.messages.append(_assistant(transcript, message, source))
+        elif message.role == "tool":
+            text = transcript.text(message.content)
+            transcript.add_result(message.tool_call_id or "", text, source)
+        else:
+            transcript.add(message.role, transcript.text(message.content), source)
+
+    prefill = transcript.take_prefill()
+    conversation = transcript.conversation(body, body.reasoning_effort, prefill=prefill)
+    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    return replace(
+        body.request(conversation, owner, "chat", limit, body.stop),
+        tool_choice=_tool_choice(body),
+        output=_output(body.response_format),
+        top_logprobs=(body.top_logprobs or 0) if body.logprobs or body.top_logprobs else None,
+    )
+
+
+def _assistant(transcript: Transcript, message: ChatMessage, source: str) -> Message:
+    reasoning = message.reasoning_content or message.reasoning
+    turn = AssistantTurn(source, [transcript.text(message.content, separator="")])
+    if isinstance(reasoning, str):
+        turn.reasoning.append(reasoning)
+    for call in message.tool_calls or ():
+        arguments = call.function.arguments
+        text = arguments if isinstance(arguments, str) else json_text(arguments or {})
+        turn.calls.append(ToolCall(call.id or "", call.function.name, text))
+    return turn.message()
+
+
+def _tool_choice(body: ChatBody) -> ToolChoice:
+    choice, parallel = body.tool_choice, body.parallel_tool_calls
+    if not isinstance(choice, NamedChoice):
+        return tool_choice(choice, [], parallel)
+    if allowed := choice.allowed_tools:
+        names = [tool.function.name for tool in allowed.tools]
+        return tool_choice(allowed.mode if names else "none", names, parallel)
+    return tool_choice("required", [choice.function.name], parallel=False)
+
+
+def _output(format: ResponseFormat | None) -> JsonOutput | None:
+    if format is None:
+        return None
+    nested = format.json_schema if format.type == "json_schema" else None
+    return (nested or format).output("response_format")

@@ -1,0 +1,90 @@
+"""OpenAI Completions: a raw prompt, without the template."""
+
+from functools import partial
+from typing import Any
+
+from litestar import Response, post
+from msgspec.structs import replace
+
+from strata.api.access import owner_of
+from strata.api.body import decode
+from strata.api.choices import ChoiceOptions, ChoiceWriter, finite_logprob, token_text
+from strata.api.exchange import Http, answer
+from strata.api.options import TokenId, TopLogprobs
+from strata.api.writer import Json
+from strata.conversation import RawPrompt, Request
+from strata.errors import InvalidRequestError
+from strata.events import Delta, TextDelta, TokenLogprobs
+
+
+class CompletionBody(ChoiceOptions, kw_only=True):
+    prompt: str | list[str | TokenId | list[TokenId]]
+    logprobs: TopLogprobs | None = None
+    echo: bool | None = None
+    suffix: str | None = None
+
+
+def to_request(body: CompletionBody, owner: str) -> Request:
+    for name, value in (("echo", body.echo), ("suffix", body.suffix)):
+        if value:
+            raise InvalidRequestError(f"{name} is not supported", name)
+    request = body.request(_prompt(body), owner, "completions", body.max_tokens, body.stop)
+    return replace(request, top_logprobs=body.logprobs)
+
+
+def _prompt(body: CompletionBody) -> RawPrompt:
+    match body.prompt:
+        case str(text) | [str(text)]:
+            return RawPrompt(text)
+        case [list(ids)] | list(ids) if all(isinstance(id, int) for id in ids):
+            return RawPrompt(tuple(id for id in ids if isinstance(id, int)))
+    raise InvalidRequestError("prompt must be one string or one list of token ids", "prompt")
+
+
+class CompletionWriter(ChoiceWriter):
+    id_prefix = "cmpl-"
+    chunk_object = reply_object = "text_completion"
+
+    def __init__(self, body: CompletionBody, turn_id: str, served_model: str) -> None:
+        super().__init__(body, turn_id, served_model)
+        self._texts: list[str] = []
+        self._logprobs: dict[str, list[Any]] = {}
+        self._text_offset = 0
+
+    def begin(self) -> None:
+        self.heartbeat()
+
+    def delta(self, delta: Delta) -> None:
+        if isinstance(delta, TextDelta):
+            self._texts.append(delta.text)
+            self.send_choice({"text": delta.text})
+
+    def logprobs(self, token: TokenLogprobs) -> None:
+        text = token_text(token.chosen)
+        columns: dict[str, list[Any]] = {
+            "tokens": [text],
+            "token_logprobs": [finite_logprob(token.chosen)],
+            "top_logprobs": [{token_text(other): finite_logprob(other) for other in token.top}],
+            "text_offset": [self._text_offset],
+        }
+        self._text_offset += len(text)
+        self.send_choice({"text": "", "logprobs": columns})
+        for name, values in columns.items():
+            self._logprobs.setdefault(name, []).extend(values)
+
+    def empty_choice(self) -> Json:
+        return {"text": ""}
+
+    def whole_choice(self) -> Json:
+        return {"text": "".join(self._texts), "logprobs": self._logprobs or None}
+
+
+@post("/v1/completions", status_code=200)
+async def create_completion(request: Http) -> Response[Any]:
+    body = decode(await request.body(), CompletionBody)
+    return await answer(
+        request, to_request(body, owner_of(request)), partial(CompletionWriter, body)
+    )
+
+
+ROUTES = [create_completion]

@@ -1,0 +1,95 @@
+"""The path that every protocol's request takes: streaming, heartbeats, disconnects and errors."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from time import monotonic
+from typing import Any
+
+import litestar
+from litestar.background_tasks import BackgroundTask
+from litestar.response import Response, Stream
+
+from strata.api.failures import failure_of
+from strata.api.writer import Writer
+from strata.conversation import Request
+from strata.reply import Reply
+from strata.service import Service
+
+Http = litestar.Request[Any, Any, Any]
+
+_CLIENT_CLOSED_REQUEST = 499
+# The second keeps nginx from holding heartbeats back.
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+async def answer(
+    http: Http, request: Request, writer_for: Callable[[str, str], Writer]
+) -> Response[Any]:
+    """Run a request. `writer_for` gets the turn's id and the served model's name."""
+    service: Service = http.app.state.service
+    reply = await service.start(request)
+    writer = writer_for(reply.id, service.model_name)
+    if not writer.streaming:
+        return await _unstreamed(http, reply, writer)
+
+    # After a disconnect Litestar abandons the generator without closing it, but it does run this.
+    async def cancel() -> None:
+        reply.cancel()
+
+    return Stream(
+        _frames(reply, writer, service.settings.heartbeat_seconds),
+        media_type="text/event-stream",
+        headers=_STREAM_HEADERS,
+        background=BackgroundTask(cancel),
+    )
+
+
+async def _advance(reply: Reply, writer: Writer, timeout_seconds: float | None) -> None:
+    for event in await reply.next_events(timeout_seconds):
+        writer.write(event)
+    if writer.result is not None:
+        await writer.settle()
+
+
+async def _frames(reply: Reply, writer: Writer, heartbeat_seconds: float) -> AsyncIterator[bytes]:
+    try:
+        writer.begin()
+        yield writer.take_frames()
+        # Silence is counted in frames, not in events: hidden thinking sends nothing for minutes.
+        due = monotonic() + heartbeat_seconds
+        while writer.result is None:
+            await _advance(reply, writer, max(due - monotonic(), 0.001))
+            frames = writer.take_frames()
+            if not frames and monotonic() >= due:
+                writer.heartbeat()
+                frames = writer.take_frames()
+            if frames:
+                yield frames
+                due = monotonic() + heartbeat_seconds
+    except Exception as error:
+        writer.fail(failure_of(error))
+        yield writer.take_frames()
+    finally:
+        reply.cancel()
+
+
+async def _unstreamed(http: Http, reply: Reply, writer: Writer) -> Response[Any]:
+    async def collect() -> None:
+        while writer.result is None:
+            await _advance(reply, writer, None)
+
+    async def disconnect() -> None:
+        while (await http.receive())["type"] != "http.disconnect":
+            pass
+
+    collecting, listening = asyncio.create_task(collect()), asyncio.create_task(disconnect())
+    try:
+        await asyncio.wait((collecting, listening), return_when=asyncio.FIRST_COMPLETED)
+        if not collecting.done():
+            return Response(b"", status_code=_CLIENT_CLOSED_REQUEST)
+        collecting.result()
+        return Response(writer.result)
+    finally:
+        reply.cancel()
+        collecting.cancel()
+        listening.cancel()

@@ -1,0 +1,96 @@
+"""Any exception as a status and a message, in OpenAI's or Anthropic's shape."""
+
+import logging
+from typing import Any
+
+from litestar import Request, Response
+from litestar.exceptions import HTTPException
+from msgspec import Struct
+
+from strata.api.limits import MAX_BODY_BYTES
+from strata.errors import ContextOverflowError, InvalidRequestError, OverloadedError, StrataError
+from strata.settings import MIB
+
+logger = logging.getLogger(__name__)
+
+# Claude Code gives up at once on more than 60.
+RETRY_AFTER_SECONDS = 5
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_OPENAI_CODES = {
+    401: "invalid_api_key",
+    403: "permission_denied",
+    404: "not_found",
+    413: "request_too_large",
+    500: "server_error",
+    503: "overloaded",
+}
+
+
+class UnknownResponseError(InvalidRequestError):
+    """`previous_response_id` names nothing. Clients that see its code send their history."""
+
+
+class Failure(Struct, frozen=True):
+    status: int
+    message: str
+    param: str | None = None
+    # OpenAI's, where the status does not imply it.
+    code: str | None = None
+    # Where OpenAI's clients look for other words than Anthropic's.
+    openai_message: str | None = None
+
+    def for_openai(self) -> dict[str, Any]:
+        error = {
+            "message": self.openai_message or self.message,
+            "type": "server_error" if self.status >= 500 else "invalid_request_error",
+            "param": self.param,
+            "code": self.code or _OPENAI_CODES.get(self.status),
+        }
+        return {"error": error}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+
+def failure_of(error: Exception) -> Failure:
+    match error:
+        case ContextOverflowError():
+            words = (
+                f"This model's maximum context length is {error.max_tokens} tokens. "
+                f"However, your messages resulted in {error.prompt_tokens} tokens."
+            )
+            return Failure(400, str(error), code="context_length_exceeded", openai_message=words)
+        case UnknownResponseError():
+            return Failure(400, str(error), error.param, "previous_response_not_found")
+        case InvalidRequestError():
+            return Failure(400, str(error), error.param)
+        case OverloadedError():
+            return Failure(503, str(error))
+        case StrataError():
+            return Failure(500, str(error))
+        case HTTPException(status_code=413):
+            return Failure(413, f"the body is larger than the limit of {MAX_BODY_BYTES // MIB} MiB")
+        case HTTPException():
+            return Failure(error.status_code, error.detail)
+    logger.error("a request failed unexpectedly", exc_info=error)
+    return Failure(500, "internal error; the server's log has the details")
+
+
+def failure_response(http: Request[Any, Any, Any], error: Exception) -> Response[dict[str, Any]]:
+    failure = failure_of(error)
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    if failure.status == 503:
+        headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
+    if http.scope["path"].startswith("/v1/messages") or "anthropic-version" in http.headers:
+        status = 529 if failure.status == 503 else failure.status
+        return Response(failure.for_anthropic(), status_code=status, headers=headers)
+    return Response(failure.for_openai(), status_code=failure.status, headers=headers)

@@ -1,0 +1,28 @@
+"""Anthropic Messages."""
+
+from functools import partial
+from typing import Any
+
+from litestar import Response, post
+
+from strata.api.access import owner_of
+from strata.api.body import decode
+from strata.api.exchange import Http, answer
+from strata.api.messages.reply import MessagesWriter
+from strata.api.messages.request import MessagesBody, to_request
+
+
+@post("/v1/messages", status_code=200)
+async def create_message(request: Http) -> Response[Any]:
+    body = decode(await request.body(), MessagesBody)
+    return await answer(request, to_request(body, owner_of(request)), partial(MessagesWriter, body))
+
+
+@post("/v1/messages/count_tokens", status_code=200)
+async def count_tokens(request: Http) -> dict[str, int]:
+    body = decode(await request.body(), MessagesBody)
+    service = request.app.state.service
+    return {"input_tokens": await service.count_tokens(to_request(body, owner_of(request)))}
+
+
+ROUTES = [create_message, count_tokens]

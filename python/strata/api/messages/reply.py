@@ -1,0 +1,139 @@
+"""A reply's events as Messages stream events, and as a message."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec import Raw
+
+from strata.api.failures import Failure
+from strata.api.messages.request import MessagesBody
+from strata.api.turn_ids import signature
+from strata.api.writer import Json, Writer
+from strata.events import CallDelta, CallStart, Delta, Finished, ReasoningDelta, TextDelta
+
+Kind = Literal["thinking", "text", "tool_use"]
+
+# Each kind of block's delta type, and the field that holds its text.
+_DELTAS = {
+    "thinking": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "tool_use": ("input_json_delta", "partial_json"),
+}
+_STOP_REASONS = {"tool_calls": "tool_use", "stop_string": "stop_sequence"}
+
+
+@dataclass
+class _Block:
+    kind: Kind
+    fields: Json
+    parts: list[str] = field(default_factory=list)
+
+
+class MessagesWriter(Writer):
+    """A block stays open until the next one starts, so that heartbeats have a place to go."""
+
+    def __init__(self, body: MessagesBody, turn_id: str, served_model: str) -> None:
+        super().__init__(body, turn_id, served_model)
+        self._may_think = body.thinking is None or body.thinking.type != "disabled"
+        self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
+        self._content: list[Json] = []
+        self._open: _Block | None = None
+
+    def begin(self) -> None:
+        # Zeros, since Claude Code ignores a later correction to 0, as a full cache hit would need.
+        ending = {"stop_reason": None, "stop_sequence": None}
+        self._send("message_start", message=self._message() | ending | {"usage": _usage(0, 0, 0)})
+
+    def heartbeat(self) -> None:
+        idle_kind: Kind = "thinking" if self._may_think else "text"
+        self._append(self._open.kind if self._open else idle_kind, "")
+
+    def delta(self, delta: Delta) -> None:
+        match delta:
+            case ReasoningDelta() if self._hides_thinking:
+                self._ensure_open("thinking")
+            case ReasoningDelta(text):
+                self._append("thinking", text)
+            case TextDelta(text):
+                self._append("text", text)
+            case CallStart(id=id, name=name):
+                self._start("tool_use", id=id, name=name, input={})
+            case CallDelta(arguments=arguments):
+                self._append("tool_use", arguments)
+
+    def finish(self, finished: Finished) -> Json:
+        # Half a call has no JSON form, and clients run a call as soon as its block stops.
+        if not self.call_is_open:
+            self._stop()
+        reason = _STOP_REASONS.get(finished.reason, "end_turn")
+        ending = {"stop_reason": reason, "stop_sequence": finished.stop_string}
+        if self.was_cut(finished):
+            ending = {"stop_reason": "max_tokens", "stop_sequence": None}
+        report = finished.report
+        usage = _usage(report.prompt_tokens, report.cached_tokens, len(finished.reply_ids))
+        self._send("message_delta", delta=ending, usage=usage, strata=report)
+        self._send("message_stop", strata=report)
+        extras = {"usage": usage, "strata": report} | self.token_ids(finished)
+        return self._message() | ending | extras
+
+    def fail(self, failure: Failure) -> None:
+        self.send(failure.for_anthropic(), "error")
+
+    def _append(self, kind: Kind, text: str) -> None:
+        self._ensure_open(kind).parts.append(text)
+        delta_type, name = _DELTAS[kind]
+        self._send_block("delta", delta={"type": delta_type, name: text})
+
+    def _ensure_open(self, kind: Kind) -> _Block:
+        if self._open and self._open.kind == kind:
+            return self._open
+        if kind == "thinking":
+            return self._start(kind, thinking="", signature="")
+        return self._start(kind, text="")
+
+    def _start(self, kind: Kind, **fields: object) -> _Block:
+        self._stop()
+        self._open = _Block(kind, {"type": kind, **fields})
+        self._send_block("start", content_block=self._open.fields)
+        return self._open
+
+    def _stop(self) -> None:
+        if (block := self._open) is None:
+            return
+        text = "".join(block.parts)
+        if block.kind == "tool_use":
+            block.fields["input"] = Raw(text or "{}")
+        else:
+            block.fields[block.kind] = text
+        if block.kind == "thinking":
+            signed = {"signature": signature(self.turn_id)}
+            block.fields |= signed
+            self._send_block("delta", delta={"type": "signature_delta", **signed})
+        self._send_block("stop")
+        self._content.append(block.fields)
+        self._open = None
+
+    def _message(self) -> Json:
+        return {
+            "id": f"msg_{self.turn_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": self._content,
+        }
+
+    def _send_block(self, step: str, **fields: object) -> None:
+        self._send(f"content_block_{step}", index=len(self._content), **fields)
+
+    def _send(self, kind: str, **fields: object) -> None:
+        self.send({"type": kind, **fields}, kind)
+
+
+def _usage(prompt_tokens: int, cached_tokens: int, reply_tokens: int) -> Json:
+    """Anthropic's three input counts add up to the prompt."""
+    return {
+        "input_tokens": prompt_tokens - cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": cached_tokens,
+        "output_tokens": reply_tokens,
+    }

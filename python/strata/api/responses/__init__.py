@@ -1,0 +1,52 @@
+"""OpenAI Responses."""
+
+import asyncio
+from functools import partial
+from typing import Annotated, Any
+
+from litestar import MediaType, Response, delete, get, post
+from litestar.exceptions import NotFoundException
+from litestar.params import PathParameter
+
+from strata.api.access import owner_of
+from strata.api.body import decode
+from strata.api.exchange import Http, answer
+from strata.api.responses.archive import Archive
+from strata.api.responses.reply import ResponsesWriter
+from strata.api.responses.request import translate
+from strata.api.responses.wire import CODEX_METADATA, ResponsesBody
+from strata.api.writer import Json
+
+ResponseId = Annotated[str, PathParameter()]
+
+
+@post("/v1/responses", status_code=200)
+async def create_response(request: Http) -> Response[Any]:
+    body = decode(await request.body(), ResponsesBody)
+    archive: Archive = request.app.state.archive
+    work = partial(translate, body, owner_of(request), archive, request.headers.get(CODEX_METADATA))
+    # Only a request that names stored things may have to wait for the disk.
+    job = await asyncio.to_thread(work) if body.refers_to_archive() else work()
+    return await answer(request, job.request, partial(ResponsesWriter, body, job, archive))
+
+
+@get("/v1/responses/{id:str}", sync_to_thread=True)
+def get_response(request: Http, id: ResponseId) -> Response[bytes]:
+    stored = request.app.state.archive.response(owner_of(request), id)
+    if stored is None:
+        raise _not_found(id)
+    return Response(stored, media_type=MediaType.JSON)
+
+
+@delete("/v1/responses/{id:str}", status_code=200, sync_to_thread=True)
+def delete_response(request: Http, id: ResponseId) -> Json:
+    if not request.app.state.archive.delete(owner_of(request), id):
+        raise _not_found(id)
+    return {"id": id, "object": "response.deleted", "deleted": True}
+
+
+def _not_found(id: str) -> NotFoundException:
+    return NotFoundException(f"no response with the id {id!r:.100} is stored")
+
+
+ROUTES = [create_response, get_response, delete_response]

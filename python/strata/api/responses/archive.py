@@ -1,0 +1,147 @@
+"""Stored responses.
+
+A response is two documents. Its *turn* holds the messages that it added and names its parent's
+turn, so a round writes only what is new. Its *body* is what GET returns, and its presence is what
+lets a client name the response. Deleting removes the body; the store keeps a turn for as long as
+a later one needs it.
+
+GET and DELETE carry no `cache_salt`, so documents are filed by API key, and a turn notes its salt.
+"""
+
+from collections import OrderedDict
+from threading import Lock
+
+import msgspec
+from msgspec import Struct
+
+from strata.api.failures import UnknownResponseError
+from strata.api.responses.wire import Item, WireTool
+from strata.api.turn_ids import turn_id_in
+from strata.conversation import Message, Scope
+from strata.errors import InvalidRequestError
+from strata.store import RecordStore
+
+ID_PREFIX = "resp_"
+_REMEMBERED_HISTORIES = 64
+
+
+class Setup(Struct, frozen=True):
+    instructions: str | None = None
+    tools: list[WireTool] = []
+
+
+class History(Struct, frozen=True):
+    """A response with everything before it."""
+
+    response_id: str | None = None
+    salt: str = ""
+    setup: Setup = Setup()
+    messages: tuple[Message, ...] = ()
+
+
+class _Turn(Struct, omit_defaults=True):
+    messages: tuple[Message, ...]
+    parent: str | None = None
+    salt: str = ""
+    # None for the same as the parent's.
+    setup: Setup | None = None
+
+
+class _Body(Struct):
+    output: list[Item]
+
+
+class Archive:
+    """Thread-safe. Its methods may wait for the disk."""
+
+    def __init__(self, records: RecordStore) -> None:
+        self._records = records
+        self._recent: OrderedDict[tuple[bytes, str], History] = OrderedDict()
+        self._lock = Lock()
+
+    def response(self, owner: str, id: str) -> bytes | None:
+        return self._records.document(Scope(owner).key, id) if id.startswith(ID_PREFIX) else None
+
+    def delete(self, owner: str, id: str) -> bool:
+        key = Scope(owner).key
+        if not id.startswith(ID_PREFIX) or not self._records.delete_document(key, id):
+            return False
+        self._records.delete_document(key, _turn_name(id))
+        with self._lock:
+            self._recent.pop((key, id), None)
+        return True
+
+    def save(
+        self,
+        scope: Scope,
+        id: str,
+        body: bytes,
+        *,
+        earlier: History,
+        setup: Setup,
+        messages: tuple[Message, ...],
+    ) -> None:
+        key, parent = Scope(scope.owner).key, earlier.response_id
+        # The parent may have been deleted or evicted while this reply was being written.
+        if parent and self._records.document(key, _turn_name(parent)):
+            turn = _Turn(messages, parent, scope.salt, None if setup == earlier.setup else setup)
+        else:
+            turn = _Turn(earlier.messages + messages, None, scope.salt, setup)
+        parent_name = _turn_name(turn.parent) if turn.parent else None
+        self._records.put_document(key, _turn_name(id), msgspec.json.encode(turn), parent_name)
+        self._records.put_document(key, id, body, _turn_name(id))
+        self._remember(key, History(id, scope.salt, setup, earlier.messages + messages))
+
+    def history(self, scope: Scope, id: str | None) -> History:
+        if not id:
+            return History()
+        found = self._load(Scope(scope.owner).key, id) if self.response(scope.owner, id) else None
+        if found is None or found.salt != scope.salt:
+            raise UnknownResponseError(
+                f"previous response {id!r:.100} not found; send the full history as input",
+                "previous_response_id",
+            )
+        return found
+
+    def resolve(self, owner: str, items: list[Item]) -> list[Item]:
+        """The items, with each reference replaced by the stored output item that it names."""
+        known: dict[str | None, Item] = {}
+
+        def referent(id: str | None) -> Item:
+            turn_id = turn_id_in(id)
+            if id not in known and turn_id and (body := self.response(owner, ID_PREFIX + turn_id)):
+                known.update(
+                    (item.id, item) for item in msgspec.json.decode(body, type=_Body).output
+                )
+            if id not in known:
+                message = f"item {id!r:.100} not found; send the full history as input"
+                raise InvalidRequestError(message, "input")
+            return known[id]
+
+        return [referent(item.id) if item.kind == "item_reference" else item for item in items]
+
+    def _load(self, key: bytes, id: str) -> History | None:
+        with self._lock:
+            if recent := self._recent.get((key, id)):
+                return recent
+        newest_first: list[_Turn] = []
+        name: str | None = id
+        while name:
+            if (document := self._records.document(key, _turn_name(name))) is None:
+                return None
+            newest_first.append(msgspec.json.decode(document, type=_Turn))
+            name = newest_first[-1].parent
+        setup = next((turn.setup for turn in newest_first if turn.setup), Setup())
+        messages = tuple(message for turn in reversed(newest_first) for message in turn.messages)
+        return History(id, newest_first[0].salt, setup, messages)
+
+    def _remember(self, key: bytes, history: History) -> None:
+        """Keep the newest histories whole, so that a round does not walk its chain."""
+        with self._lock:
+            self._recent[key, history.response_id or ""] = history
+            if len(self._recent) > _REMEMBERED_HISTORIES:
+                self._recent.popitem(last=False)
+
+
+def _turn_name(response_id: str) -> str:
+    return f"turn:{response_id}"

@@ -1,0 +1,172 @@
+"""A reply's events as Responses stream events, and as a response."""
+
+import asyncio
+import time
+
+import msgspec
+
+from strata.api.failures import Failure
+from strata.api.responses.archive import ID_PREFIX, Archive
+from strata.api.responses.items import (
+    CustomCallItem,
+    FunctionCallItem,
+    MessageItem,
+    OutputItem,
+    ReasoningItem,
+    Steps,
+    SummarisedReasoningItem,
+)
+from strata.api.responses.request import Translation, add_items
+from strata.api.responses.tools import Declared
+from strata.api.responses.wire import Item, ResponsesBody
+from strata.api.transcript import Transcript
+from strata.api.writer import Json, Writer
+from strata.events import CallDelta, CallEnd, CallStart, Delta, Finished, ReasoningDelta, TextDelta
+
+
+class ResponsesWriter(Writer):
+    def __init__(
+        self,
+        body: ResponsesBody,
+        translation: Translation,
+        archive: Archive,
+        turn_id: str,
+        served_model: str,
+    ) -> None:
+        super().__init__(body, turn_id, served_model)
+        self._translation = translation
+        self._archive = None if body.store is False else archive
+        summarised = body.reasoning and body.reasoning.summary not in (None, "none")
+        self._reasoning_item = SummarisedReasoningItem if summarised else ReasoningItem
+        self._id = ID_PREFIX + turn_id
+        self._head = {"id": self._id, "object": "response", "model": self.model} | _echo(body)
+        self._output: list[Json] = []
+        self._open: OutputItem | None = None
+        self._sequence_number = 0
+
+    def begin(self) -> None:
+        self._send("created", response=self._response("in_progress"))
+        self.heartbeat()
+
+    def heartbeat(self) -> None:
+        self._send("in_progress", response=self._response("in_progress"))
+
+    def delta(self, delta: Delta) -> None:
+        match delta:
+            case ReasoningDelta(text):
+                self._append(self._ensure_open(self._reasoning_item), text)
+            case TextDelta(text):
+                self._append(self._ensure_open(MessageItem), text)
+            case CallStart(id=id, name=name):
+                self._close("completed")
+                tool = self._translation.declared.get(name) or Declared(name)
+                kind = CustomCallItem if tool.custom else FunctionCallItem
+                self._start(kind(self.turn_id, len(self._output), id, tool))
+            case CallDelta(arguments=arguments) if self._open:
+                self._append(self._open, arguments)
+            case CallEnd():
+                self._close("completed")
+
+    def finish(self, finished: Finished) -> Json:
+        status = "incomplete" if self.was_cut(finished) else "completed"
+        self._close(status)
+        response = self._response(status) | {"usage": _usage(finished), "strata": finished.report}
+        if status == "incomplete":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        else:
+            response["completed_at"] = int(time.time())
+        self._send(status, response=response, strata=finished.report)
+        return response | self.token_ids(finished)
+
+    def fail(self, failure: Failure) -> None:
+        # Codex shows the message of this event, but not that of a bare `error`.
+        code = "server_error" if failure.status >= 500 else failure.code or "invalid_prompt"
+        error = {"code": code, "message": failure.openai_message or failure.message}
+        self._send("failed", response=self._response("failed") | {"error": error})
+
+    async def settle(self) -> None:
+        if self._archive is None:
+            return
+        # Read back as a client would replay it, so that both ways give the same history.
+        whole = self._output[:-1] if self.call_is_open else self._output
+        reply = Transcript()
+        add_items(reply, msgspec.convert(whole, list[Item]))
+        translation = self._translation
+        await asyncio.to_thread(
+            self._archive.save,
+            translation.request.scope,
+            self._id,
+            msgspec.json.encode(self.result),
+            earlier=translation.earlier,
+            setup=translation.setup,
+            messages=(*translation.new_messages, *reply.messages),
+        )
+
+    def _ensure_open(self, kind: type[OutputItem]) -> OutputItem:
+        if isinstance(self._open, kind):
+            return self._open
+        self._close("completed")
+        return self._start(kind(self.turn_id, len(self._output)))
+
+    def _start(self, item: OutputItem) -> OutputItem:
+        self._open = item
+        self._send("output_item.added", output_index=item.index, item=item.wire())
+        self._send_steps(item, item.opened())
+        return item
+
+    def _append(self, item: OutputItem, text: str) -> None:
+        item.parts.append(text)
+        self._send_steps(item, item.grown(text))
+
+    def _close(self, status: str) -> None:
+        if (item := self._open) is None:
+            return
+        item.status, self._open = status, None
+        self._output.append(item.wire())
+        # Codex runs any call that is `done`, whatever its status, so half a call never is.
+        if status == "completed" or not self.call_is_open:
+            self._send_steps(item, item.closed())
+            self._send("output_item.done", output_index=item.index, item=self._output[-1])
+
+    def _response(self, status: str) -> Json:
+        output = [] if status == "in_progress" else self._output
+        blanks = {"error": None, "incomplete_details": None, "usage": None}
+        return self._head | blanks | {"status": status, "output": output}
+
+    def _send_steps(self, item: OutputItem, steps: Steps) -> None:
+        for kind, fields in steps:
+            self._send(kind, item_id=item.id, output_index=item.index, **fields)
+
+    def _send(self, kind: str, **fields: object) -> None:
+        kind = f"response.{kind}"
+        self.send({"type": kind, "sequence_number": self._sequence_number, **fields}, kind)
+        self._sequence_number += 1
+
+
+def _echo(body: ResponsesBody) -> Json:
+    return {
+        "created_at": int(time.time()),
+        "instructions": body.instructions,
+        "previous_response_id": body.previous_response_id,
+        "store": body.store is not False,
+        "tools": body.tools or [],
+        "tool_choice": body.tool_choice or "auto",
+        "parallel_tool_calls": body.parallel_tool_calls is not False,
+        "max_output_tokens": body.max_output_tokens,
+        "temperature": body.temperature,
+        "top_p": body.top_p,
+        "reasoning": body.reasoning,
+        "text": body.text or {"format": {"type": "text"}},
+        "metadata": body.metadata or {},
+    }
+
+
+def _usage(finished: Finished) -> Json:
+    report, reply_tokens = finished.report, len(finished.reply_ids)
+    return {
+        "input_tokens": report.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": report.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": reply_tokens,
+        "output_tokens_details": {"reasoning_tokens": finished.reasoning_tokens},
+        "total_tokens": report.prompt_tokens + reply_tokens,
+    }

@@ -1,0 +1,145 @@
+"""A Responses body as a `Request`."""
+
+import logging
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from strata.api.constraints import tool_choice
+from strata.api.limits import MAX_MESSAGES, check_count
+from strata.api.responses.archive import Archive, History, Setup
+from strata.api.responses.tools import Declared, declare, flat_name, past_call
+from strata.api.responses.wire import CODEX_METADATA, Item, NamedChoice, ResponsesBody
+from strata.api.transcript import AssistantTurn, Transcript, check_messages, json_text
+from strata.conversation import Message, Request, Scope, ToolChoice
+from strata.errors import InvalidRequestError
+
+logger = logging.getLogger(__name__)
+
+_CALLS = ("function_call", "custom_tool_call")
+_RESULTS = ("function_call_output", "custom_tool_call_output")
+
+
+class Translation(Struct, frozen=True):
+    request: Request
+    declared: dict[str, Declared]
+    # What the stored response is made from.
+    earlier: History
+    setup: Setup
+    new_messages: tuple[Message, ...]
+
+
+class _CodexMetadata(Struct):
+    request_kind: str | None = None
+
+
+def translate(
+    body: ResponsesBody, owner: str, archive: Archive, codex_header: str | None = None
+) -> Translation:
+    if body.conversation:
+        raise InvalidRequestError(
+            "conversation is not supported; use previous_response_id or send the history",
+            "conversation",
+        )
+    items = body.items()
+    check_count(items, MAX_MESSAGES, "entries", "input")
+    items = archive.resolve(owner, items)
+    earlier = archive.history(Scope(owner, body.cache_salt or ""), body.previous_response_id)
+    setup = _setup(body, items, earlier)
+
+    transcript = Transcript()
+    declared = declare(transcript, setup.tools)
+    if setup.instructions:
+        transcript.add("system", setup.instructions, "instructions")
+    transcript.messages += earlier.messages
+    first_new = len(transcript.messages)
+    add_items(transcript, items)
+    check_messages(transcript.messages, "input")
+
+    conversation = transcript.conversation(body, body.reasoning.effort if body.reasoning else None)
+    choice = _tool_choice(body)
+    if not setup.tools and _is_compaction(body, codex_header):
+        conversation, choice = replace(conversation, inherits_tools=True), ToolChoice("none")
+    request = replace(
+        body.request(conversation, owner, "responses", body.max_output_tokens, body.stop),
+        tool_choice=choice,
+        output=body.text.format.output("text.format") if body.text and body.text.format else None,
+    )
+    return Translation(request, declared, earlier, setup, conversation.messages[first_new:])
+
+
+def add_items(transcript: Transcript, items: list[Item]) -> None:
+    """Neighbouring reasoning, text and calls are one assistant message, as on other protocols."""
+    turn: AssistantTurn | None = None
+    dropped = set()
+    for index, item in enumerate(items):
+        kind, source = item.kind, f"input[{index}]"
+        if (
+            kind == "reasoning"
+            or kind in _CALLS
+            or (kind == "message" and item.role == "assistant")
+        ):
+            turn = turn or AssistantTurn(source)
+            _extend(transcript, turn, item)
+        elif kind == "message" or kind in _RESULTS:
+            if turn:
+                transcript.messages.append(turn.message())
+                turn = None
+            if kind == "message":
+                transcript.add(item.role or "user", transcript.text(item.content), source)
+            else:
+                output = item.output
+                text = json_text(output) if isinstance(output, dict) else transcript.text(output)
+                transcript.add_result(item.call_id or "", text, source)
+        else:
+            dropped.add(kind[:40])
+    if turn:
+        transcript.messages.append(turn.message())
+    if dropped:
+        logger.warning("dropped input items of hosted tools: %r", sorted(dropped)[:10])
+
+
+def _extend(transcript: Transcript, turn: AssistantTurn, item: Item) -> None:
+    turn.marks.append(item.id)
+    if item.kind == "reasoning":
+        turn.reasoning.append(transcript.text(item.content or item.summary, separator=""))
+        turn.marks.append(item.encrypted_content)
+    elif item.kind == "message":
+        turn.texts.append(transcript.text(item.content, separator=""))
+    else:
+        turn.calls.append(past_call(item))
+
+
+def _setup(body: ResponsesBody, items: list[Item], earlier: History) -> Setup:
+    """Each request states its own, except that bare results go on under those of their calls."""
+    inherited = earlier.setup if all(item.kind in _RESULTS for item in items) else Setup()
+    return Setup(
+        inherited.instructions if body.instructions is None else body.instructions,
+        inherited.tools if body.tools is None else body.tools,
+    )
+
+
+def _tool_choice(body: ResponsesBody) -> ToolChoice:
+    choice, parallel = body.tool_choice, body.parallel_tool_calls
+    if not isinstance(choice, NamedChoice):
+        return tool_choice(choice, [], parallel)
+    if choice.type == "allowed_tools":
+        names = [flat_name(tool.namespace, tool.name) for tool in choice.tools or [] if tool.name]
+        return tool_choice(choice.mode if names else "none", names, parallel)
+    return tool_choice("required", [flat_name(choice.namespace, choice.name)], parallel=False)
+
+
+def _is_compaction(body: ResponsesBody, header: str | None) -> bool:
+    in_body = body.client_metadata or {}
+    kinds = (_request_kind(header), _request_kind(in_body.get(CODEX_METADATA)))
+    return "compaction" in (*kinds, in_body.get("request_kind"))
+
+
+def _request_kind(metadata: object) -> str | None:
+    if not isinstance(metadata, str):
+        return None
+    try:
+        return msgspec.json.decode(metadata, type=_CodexMetadata).request_kind
+    except (msgspec.DecodeError, RecursionError):
+        return None

@@ -1,0 +1,105 @@
+"""The body of a Responses request."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from strata.api.constraints import OutputFormat
+from strata.api.options import Budget, Options
+from strata.api.transcript import Content, Part
+
+# A header, and a key of `client_metadata`.
+CODEX_METADATA = "x-codex-turn-metadata"
+
+
+class Item(Struct, gc=False):
+    """The fields of every kind of item, since a tagged union would refuse one without a type."""
+
+    type: str | None = None
+    id: str | None = None
+    role: str | None = None
+    content: Content = None
+    summary: list[Part | str] | None = None
+    encrypted_content: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+    output: str | list[Part | str] | dict[str, Any] | None = None
+
+    @property
+    def kind(self) -> str:
+        """The type, or else the one that the other fields imply."""
+        if self.type:
+            return self.type
+        if self.role:
+            return "message"
+        if self.output is not None:
+            return "function_call_output"
+        if self.name:
+            return "function_call" if self.input is None else "custom_tool_call"
+        if self.summary is not None or self.encrypted_content or self.content is not None:
+            return "reasoning"
+        return "item_reference"
+
+
+class CustomFormat(Struct, omit_defaults=True):
+    type: str
+    syntax: str | None = None
+    definition: str | None = None
+
+
+class WireTool(Struct, kw_only=True, omit_defaults=True):
+    type: str
+    name: str | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    format: CustomFormat | None = None
+    tools: "list[WireTool] | None" = None
+
+
+class NamedChoice(Struct, omit_defaults=True):
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+    mode: str | None = None
+    tools: "list[NamedChoice] | None" = None
+
+
+class Reasoning(Struct):
+    effort: Any = None
+    summary: str | None = None
+
+
+class Text(Struct, omit_defaults=True):
+    format: OutputFormat | None = None
+    verbosity: str | None = None
+
+
+class ResponsesBody(Options, kw_only=True):
+    input: str | list[Item] | None = None
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    conversation: Any = None
+    store: bool | None = None
+    tools: list[WireTool] | None = None
+    tool_choice: str | NamedChoice | None = None
+    parallel_tool_calls: bool | None = None
+    max_output_tokens: Budget | None = None
+    stop: str | list[str] | None = None
+    reasoning: Reasoning | None = None
+    text: Text | None = None
+    metadata: dict[str, Any] | None = None
+    client_metadata: dict[str, Any] | None = None
+
+    def items(self) -> list[Item]:
+        if isinstance(self.input, str):
+            return [Item(role="user", content=self.input)]
+        return self.input or []
+
+    def refers_to_archive(self) -> bool:
+        return bool(self.previous_response_id) or any(
+            item.kind == "item_reference" for item in self.items()
+        )
