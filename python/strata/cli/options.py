@@ -77,7 +77,7 @@ def _known_dialect(ctx: click.Context, param: click.Parameter, name: str | None)
         return None
     from strata.dialects import DIALECTS
 
-    return Choice(sorted(DIALECTS)).convert(name, param, ctx)
+    return Choice[str](sorted(DIALECTS)).convert(name, param, ctx)
 
 
 def _together(*decorators: Decorator) -> Callable[[Command], Command]:

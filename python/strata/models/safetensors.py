@@ -33,7 +33,7 @@ class StoredTensor:
             self.path, STORAGE[self.dtype], prod(self.shape), offset=self.offset_bytes
         ).reshape(self.shape)
         if self.dtype == "BF16":
-            return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+            return (stored.astype(np.uint32) << 16).view(np.float32)
         return stored.astype(np.float32, copy=False)
 
 

@@ -1,0 +1,48 @@
+# Every target does its own set-up in .venv. The first compiles llama.cpp, which takes minutes.
+#
+#   make run MODEL=owner/repo:Q4_K_M ARGS="--port 8081"
+
+PYTHON ?= python3
+BIN := .venv/bin
+CORE := Cargo.toml $(shell find rust -name '*.rs')
+
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
+
+.PHONY: run test lint test-clients bench bench-core
+
+run: .venv/installed
+	@exec $(BIN)/strata serve $(if $(MODEL),"$(MODEL)") $(ARGS)
+
+test: .venv/installed-dev
+	cargo test --quiet
+	$(BIN)/pytest --ignore=tests/clients $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	cargo fmt --check
+	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --all-targets --all-features -- -D warnings
+
+test-clients: .venv/installed-dev .venv/installed-clients
+	$(BIN)/pytest tests/clients $(ARGS)
+
+bench: .venv/installed-bench
+	$(BIN)/python -m benches $(ARGS)
+
+bench-core: .venv/installed-dev
+	$(BIN)/pytest benches $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Strata needs Python 3.11 or newer: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+# The install is editable, so only a change to the Rust core or to the dependencies repeats it.
+.venv/installed: pyproject.toml $(CORE) | $(BIN)/pip
+	$(BIN)/pip install --editable .
+	@touch $@
+
+# An extra of pyproject.toml.
+.venv/installed-%: pyproject.toml | .venv/installed
+	$(BIN)/pip install --editable '.[$*]'
+	@touch $@

@@ -1,0 +1,203 @@
+// Clients choose some of what is shown here, so it only ever enters the page as `textContent`.
+
+const POLL_MS = 1000;
+const BUSY_POLL_MS = 300;
+const TIMEOUT_MS = 5000;
+const KEY_ITEM = "strata-api-key";
+const STOPS = {
+  end: "answered",
+  length: "hit the token limit",
+  stop_string: "hit a stop string",
+  cancelled: "cancelled",
+};
+
+const byId = (id) => document.getElementById(id);
+const count = (n) => n.toLocaleString("en-US");
+const percent = (part, whole) => `${whole ? (100 * part) / whole : 0}%`;
+const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+const isRunning = (request) => !["finished", "failed"].includes(request.state);
+
+function duration(seconds) {
+  return seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(1)} s`;
+}
+
+function size(bytes) {
+  const [value, unit] = bytes < 2 ** 30 ? [bytes / 2 ** 20, "MiB"] : [bytes / 2 ** 30, "GiB"];
+  return `${Number(value.toFixed(value < 100 ? 1 : 0))} ${unit}`;
+}
+
+function element(tag, text) {
+  return Object.assign(document.createElement(tag), { textContent: text });
+}
+
+// Tokens in the order of the prompt. `unread` is what the model has not reached.
+function segments({ report, position, prompt_tokens }) {
+  const reused = report?.cached_tokens ?? 0;
+  const read = Math.max(0, position - reused);
+  const reread = Math.min(read, report?.reread_tokens ?? 0);
+  return { reused, reread, new: read - reread, unread: prompt_tokens - reused - read };
+}
+
+function counts(request, tokens) {
+  const ahead = request.report?.read_ahead_tokens;
+  return [
+    `${count(tokens.reused)} reused${ahead ? ` (${count(ahead)} read ahead)` : ""}`,
+    tokens.reread && `${count(tokens.reread)} re-read`,
+    `${count(tokens.new)} new`,
+    tokens.unread && `${count(tokens.unread)} unread`,
+  ].filter(Boolean).join(" · ");
+}
+
+function outcome(request, tokens) {
+  switch (request.state) {
+    case "queued":
+      return { time: "Queued", end: "" };
+    case "reading": {
+      const read = tokens.reread + tokens.new;
+      const total = read + tokens.unread;
+      const time = `Reading ${Math.floor((100 * read) / total)}%`;
+      return { time, end: `${count(read)} of ${count(total)} tokens` };
+    }
+    case "replying":
+      return { time: "Replying", end: "" };
+    case "failed":
+      return { time: "Failed", end: "" };
+    default:
+      return {
+        time: request.reply_tokens ? `${duration(request.timings.first_token_seconds)} to first token` : "",
+        end: STOPS[request.stop_reason] ?? `called ${request.calls.join(", ")}`,
+      };
+  }
+}
+
+function reason(miss) {
+  const where = miss.where ? `${miss.where}: ` : "";
+  const item = element("li", `${where}${miss.detail} (${count(miss.tokens)} tokens)`);
+  if (miss.excerpt) item.append(element("q", miss.excerpt));
+  return item;
+}
+
+function row(request, longestTokens) {
+  const item = byId("request").content.firstElementChild.cloneNode(true);
+  const tokens = segments(request);
+  const { time, end } = outcome(request, tokens);
+  const texts = {
+    time: new Date(request.created * 1000).toLocaleTimeString("en-GB"),
+    ".route": request.route,
+    ".counts": counts(request, tokens),
+    ".match": request.report ? `match=${request.report.match}` : "",
+    ".time": time,
+    ".end": end,
+  };
+  for (const [selector, text] of Object.entries(texts)) {
+    item.querySelector(selector).textContent = text;
+  }
+  item.className = isRunning(request) ? "running" : request.state;
+  item.querySelector(".bar").style.width = percent(request.prompt_tokens, longestTokens);
+  for (const part of item.querySelectorAll(".bar i")) {
+    part.hidden = !tokens[part.className];
+    part.style.flexGrow = tokens[part.className];
+  }
+  const reasons = item.querySelector(".reasons");
+  reasons.append(...(request.report?.misses ?? []).map(reason));
+  if (request.error) reasons.append(element("li", request.error));
+  return item;
+}
+
+function showTier(name, usedBytes, budgetBytes) {
+  byId(name).textContent = budgetBytes ? size(usedBytes) : "Off";
+  byId(`${name}-note`).textContent = budgetBytes ? `of ${size(budgetBytes)}` : "";
+  byId(`${name}-fill`).style.width = percent(usedBytes, budgetBytes);
+}
+
+function showTotals(requests) {
+  const answered = requests.filter((request) => request.reply_tokens);
+  const total = sum(answered.map((request) => request.prompt_tokens));
+  const reused = sum(answered.map((request) => request.report.cached_tokens));
+  const waits = answered.map((r) => r.timings.first_token_seconds).sort((a, b) => a - b);
+  byId("reused-share").textContent = total ? `${Math.floor((100 * reused) / total)}%` : "–";
+  byId("reused-note").textContent = total ? `of ${count(total)}` : "";
+  byId("first-token").textContent = total ? duration(waits[(waits.length - 1) >> 1]) : "–";
+}
+
+function show({ model, version, context_tokens, cache, requests }) {
+  byId("model").textContent = `${model} · ${count(context_tokens)}-token context · v${version}`;
+  showTier("ram", cache.ram_bytes, cache.ram_budget_bytes);
+  showTier("disk", cache.disk_bytes, cache.disk_budget_bytes);
+  showTotals(requests);
+  const longestTokens = Math.max(...requests.map((request) => request.prompt_tokens));
+  byId("requests").replaceChildren(...requests.map((request) => row(request, longestTokens)));
+  byId("empty").hidden = requests.length > 0;
+}
+
+function showStatus(text) {
+  if (byId("status").textContent !== text) byId("status").textContent = text;
+  byId("status").classList.toggle("live", text === "Live");
+}
+
+function askForKey(refused) {
+  sessionStorage.removeItem(KEY_ITEM);
+  byId("unlock-hint").textContent = refused
+    ? "The server refused that key."
+    : "This server needs a key. It is kept in this tab only, and you see the requests made with it.";
+  showStatus("Locked");
+  byId("key").focus();
+}
+
+let shownText = "";
+
+// Gives the time until the next refresh, or null while a key is awaited.
+async function refresh() {
+  const key = sessionStorage.getItem(KEY_ITEM);
+  const query = new URLSearchParams({ cache_salt: byId("salt").value });
+  const response = await fetch(`strata/requests?${query}`, {
+    headers: key ? { Authorization: `Bearer ${key}` } : {},
+    signal: AbortSignal.timeout(TIMEOUT_MS),
+  });
+  const locked = response.status === 401;
+  byId("unlock").hidden = !locked;
+  byId("dashboard").hidden = !response.ok;
+  if (locked) {
+    askForKey(key !== null);
+    return null;
+  }
+  if (!response.ok) {
+    showStatus(`Refused (HTTP ${response.status})`);
+    return POLL_MS;
+  }
+  const text = await response.text();
+  const state = JSON.parse(text);
+  // Redrawing would drop the reader's selection.
+  if (text !== shownText) show(state);
+  shownText = text;
+  showStatus("Live");
+  return state.requests.some(isRunning) ? BUSY_POLL_MS : POLL_MS;
+}
+
+let timer;
+
+async function poll() {
+  let delay = POLL_MS;
+  try {
+    if (!document.hidden) delay = await refresh();
+  } catch (error) {
+    console.warn(error);
+    showStatus("Server unreachable");
+  }
+  clearTimeout(timer);
+  if (delay !== null) timer = setTimeout(poll, delay);
+}
+
+byId("unlock").addEventListener("submit", (event) => {
+  event.preventDefault();
+  sessionStorage.setItem(KEY_ITEM, byId("key").value.trim());
+  byId("key").value = "";
+  poll();
+});
+byId("salt").addEventListener("input", poll);
+
+const base = new URL(".", location.href).href.slice(0, -1);
+byId("openai-url").textContent = `${base}/v1`;
+byId("anthropic-url").textContent = base;
+byId("connect-command").textContent = `strata connect claude --url ${base}`;
+poll();
