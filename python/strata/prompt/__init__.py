@@ -1,0 +1,16 @@
+"""Decides what the model sees: a conversation and the frontier records become token ids."""
+
+from strata.prompt.assembly import Materials
+from strata.prompt.builder import Prompt, PromptBuilder
+from strata.prompt.format import ChatFormat, load_format
+from strata.prompt.frontier import Frontier, new_turn_id
+
+__all__ = [
+    "ChatFormat",
+    "Frontier",
+    "Materials",
+    "Prompt",
+    "PromptBuilder",
+    "load_format",
+    "new_turn_id",
+]

@@ -1,0 +1,116 @@
+"""Tool-call arguments as values, apart from how a client spells them."""
+
+from typing import Any
+
+import msgspec
+
+# Deeper values are not worth the recursion that rendering and comparing them would take.
+_MAX_DEPTH = 100
+
+
+def parse_arguments(text: str) -> dict[str, Any]:
+    """Templates need an object, so anything else is kept whole under one key."""
+    try:
+        value = msgspec.json.decode(text.strip() or "{}")
+    except (msgspec.DecodeError, RecursionError):
+        value = None
+    shallow = text.count("[") + text.count("{") <= _MAX_DEPTH or _fits(value, _MAX_DEPTH)
+    return value if isinstance(value, dict) and shallow else {"raw_arguments": text}
+
+
+def _fits(value: Any, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return True
+    items = value.values() if isinstance(value, dict) else value
+    return depth > 0 and all(_fits(item, depth - 1) for item in items)
+
+
+def canonical(value: Any) -> Any:
+    """The value with each whole number as an integer, to be encoded with sorted keys."""
+    if isinstance(value, dict):
+        return {key: canonical(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [canonical(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def same_arguments(sampled: str, replayed: str, schema: dict[str, Any]) -> bool:
+    """Whether a client only respelled, coerced to the schema's types or filled in defaults."""
+    return sampled == replayed or _same(
+        parse_arguments(sampled), parse_arguments(replayed), [schema], schema
+    )
+
+
+def _same(sampled: Any, replayed: Any, declared: list[Any], root: dict[str, Any]) -> bool:
+    if _identical(sampled, replayed):
+        return True
+    schemas = _alternatives(declared, root)
+    if isinstance(sampled, dict) and isinstance(replayed, dict):
+        return sampled.keys() <= replayed.keys() and all(
+            _same(sampled[key], value, _members(schemas, key), root)
+            if key in sampled
+            else _is_default(value, _alternatives(_members(schemas, key), root))
+            for key, value in replayed.items()
+        )
+    if isinstance(sampled, list) and isinstance(replayed, list):
+        items = [schema.get("items") for schema in schemas]
+        return len(sampled) == len(replayed) and all(
+            _same(a, b, items, root) for a, b in zip(sampled, replayed, strict=True)
+        )
+    return _coerced(sampled, replayed, schemas)
+
+
+def _identical(a: Any, b: Any) -> bool:
+    """Scalars only. Python's `==` alone takes `true` for 1."""
+    return not isinstance(a, dict | list) and a == b and isinstance(a, bool) == isinstance(b, bool)
+
+
+def _is_default(value: Any, schemas: list[dict[str, Any]]) -> bool:
+    return any("default" in s and _same(s["default"], value, [], {}) for s in schemas)
+
+
+def _coerced(sampled: Any, replayed: Any, schemas: list[dict[str, Any]]) -> bool:
+    """One side is the other's spelling as a string, and the replayed one has the declared type."""
+    if isinstance(sampled, str) == isinstance(replayed, str):
+        return False
+    text, value = (sampled, replayed) if isinstance(sampled, str) else (replayed, sampled)
+    try:
+        if not _identical(value, msgspec.json.decode(text)):
+            return False
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    names = {str: ("string",), bool: ("boolean",), type(None): ("null",)}
+    wanted = names.get(type(replayed), ("integer", "number"))
+    declared = (schema.get("type") for schema in schemas)
+    return any(
+        name in wanted for types in declared for name in (types if type(types) is list else [types])
+    )
+
+
+def _members(schemas: list[dict[str, Any]], key: str) -> list[Any]:
+    return [
+        properties[key]
+        if isinstance(properties := schema.get("properties"), dict) and key in properties
+        else schema.get("additionalProperties")
+        for schema in schemas
+    ]
+
+
+def _alternatives(declared: list[Any], root: dict[str, Any]) -> list[dict[str, Any]]:
+    """The schemas, with all that they reach through references and unions."""
+    found: dict[int, dict[str, Any]] = {}
+    pending = list(declared)
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict) or id(schema) in found:
+            continue
+        found[id(schema)] = schema
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(schema.get(keyword), list):
+                pending += schema[keyword]
+        if isinstance(schema.get("$ref"), str):
+            target: Any = root
+            for step in schema["$ref"].split("/")[1:]:
+                target = target.get(step) if isinstance(target, dict) else None
+            pending.append(target)
+    return list(found.values())

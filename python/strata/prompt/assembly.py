@@ -1,0 +1,185 @@
+"""Put a prompt's token ids together from frontiers and newly rendered text.
+
+appended        [ the newest frontier's tokens ][ tail ]
+edited turn     [ its tokens through the thinking ][ the client's version ][ tail ]
+otherwise       [ the whole conversation, rendered anew ]
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from msgspec.structs import replace
+
+from strata.conversation import Message
+from strata.dialects import text_opening
+from strata.errors import ContextOverflowError
+from strata.prompt.format import ChatFormat, Frame
+from strata.prompt.history import History, KnownTurn
+from strata.store import RecordStore
+from strata.vocabulary import Tokens, Vocabulary
+
+# Far more than a token holds on average: past this, a text is only sampled before it is refused.
+_CHARS_PER_TOKEN = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Assembled:
+    tokens: Tokens
+    # How many leading tokens are a frontier's.
+    continued_tokens: int
+    # The generation prompt, and the prefill after it.
+    opening: str
+    system_end: int | None
+    last_user_start: int | None
+
+
+@dataclass(frozen=True)
+class Materials:
+    """What stays the same from one prompt to the next."""
+
+    vocabulary: Vocabulary
+    format: ChatFormat
+    records: RecordStore
+    keep_old_reasoning: bool
+    max_prompt_tokens: int
+
+
+class Assembly:
+    """One prompt in the making."""
+
+    def __init__(self, materials: Materials, scope: bytes, history: History, frame: Frame) -> None:
+        self._materials, self._scope, self._history = materials, scope, history
+        self._format, self._frame = materials.format, frame
+        self._messages = list(history.messages)
+        self._parts: list[Tokens] = []
+        self._flags: list[int] = []
+
+    def build(self, prefill: str) -> Assembled:
+        base = self._history.base()
+        last_user = _last_user_turn(self._messages)
+        self._flag(last_user)
+        continued = 0
+        text = None
+        if base is not None and not self._starts_anew(base):
+            continued = self._continue(base)
+            text = self._rest(base.index) if continued else None
+        if text is None:
+            continued = 0
+            self._parts.clear()
+            self._flags.clear()
+            first_user = next((i for i, m in enumerate(self._messages) if m.role == "user"), None)
+            self._flag(None if first_user == last_user else first_user)
+            text = self._rest(None) or ""
+        opening = self._format.opening(text, self._frame)
+        if prefill:
+            lead = text_opening(self._format.dialect, opening)
+            text += lead + self._format.tokenizer.escape(prefill)
+            opening += lead + prefill
+        self._add(text)
+        flags = self._flags
+        system_end = flags[0] if flags and not continued else None
+        return Assembled(
+            np.concatenate(self._parts),
+            continued,
+            opening,
+            system_end,
+            flags[-1] if flags else None,
+        )
+
+    def _starts_anew(self, base: KnownTurn) -> bool:
+        return (
+            self._frame.style.rewrites_history
+            and not self._materials.keep_old_reasoning
+            and _last_user_turn(self._messages[base.index :]) is not None
+        )
+
+    def _continue(self, base: KnownTurn) -> int:
+        """Start with the base turn, and say how many tokens its frontier gave; 0 if it cannot."""
+        if (sampled := self._sampled(base, from_reply=False)) is None:
+            return 0
+        tokens, text = sampled
+        self._parts.append(tokens)
+        self._add(text)
+        return len(tokens)
+
+    def _sampled(self, known: KnownTurn, from_reply: bool) -> tuple[Tokens, str] | None:
+        """A frontier's tokens as far as they stand, and the client's version of the rest."""
+        turn = known.frontier.turn
+        tokens = self._materials.records.tokens(known.frontier.id)
+        if tokens is None:
+            return None
+        start = turn.reply_start if from_reply else 0
+        if known.relation != "edited" and turn.whole:
+            return tokens[start:], ""
+        text = self._format.visible_part(self._messages[known.index], turn.thinking, self._frame)
+        return None if text is None else (tokens[start : turn.thinking_end], text)
+
+    def _rest(self, anchor: int | None) -> str | None:
+        """The text after the turn at `anchor`, or from the top.
+
+        Where the template would drop reasoning that must be kept, each moved turn on the way is
+        added as it was sampled, and the text returned follows the last of them.
+        """
+        if self._materials.keep_old_reasoning and self._frame.style.rewrites_history:
+            for known in self._history.known:
+                if anchor is not None and known.index <= anchor:
+                    continue
+                lead = self._render(self._messages[: known.index], anchor)
+                if lead is None or not lead.endswith(known.frontier.turn.opening):
+                    continue
+                sampled = self._sampled(known, from_reply=True)
+                if sampled is None or self._render(self._messages, known.index) is None:
+                    continue
+                self._add(lead)
+                self._parts.append(sampled[0])
+                self._add(sampled[1])
+                anchor = known.index
+        return self._render(self._messages, anchor)
+
+    def _render(self, messages: Sequence[Message], anchor: int | None) -> str | None:
+        if anchor is None:
+            return self._format.whole(messages, self._frame)
+        return self._format.tail(messages, anchor, self._frame)
+
+    def _flag(self, index: int | None) -> None:
+        if index is not None:
+            message = self._messages[index]
+            self._messages[index] = replace(message, text=self._format.tokenizer.flag(message.text))
+
+    def _add(self, text: str) -> None:
+        if not text:
+            return
+        vocabulary, tokenizer = self._materials.vocabulary, self._format.tokenizer
+        first = not self._parts
+        if first and vocabulary.leading_token is not None:
+            text = text.removeprefix(vocabulary.bos_text)
+            self._parts.append(np.array([vocabulary.leading_token], np.int32))
+        refuse_oversized(vocabulary, text, self._materials.max_prompt_tokens)
+        offset = sum(map(len, self._parts))
+        encoded = tokenizer.encode(
+            text, mid_text=not first, cache_scope=self._scope if first else None
+        )
+        self._parts.append(encoded.tokens)
+        self._flags += (offset + position for position in encoded.flags)
+
+
+def refuse_oversized(vocabulary: Vocabulary, text: str, max_tokens: int) -> None:
+    """Spare the seconds that tokenizing megabytes would take. The count given is an estimate."""
+    sample = text[: max(max_tokens, 4096) * _CHARS_PER_TOKEN]
+    if len(sample) < len(text) and (count := len(vocabulary.tokenize(sample))) > max_tokens:
+        raise ContextOverflowError(count * len(text) // len(sample), max_tokens)
+
+
+def _last_user_turn(messages: Sequence[Message]) -> int | None:
+    """The last user message that is no reminder within an open tool loop."""
+    found = None
+    for index in range(len(messages) - 1, -1, -1):
+        message = messages[index]
+        if message.role == "user" and found is None:
+            found = index
+        elif message.role == "assistant":
+            if found is not None and not message.calls:
+                break
+            found = None
+    return found

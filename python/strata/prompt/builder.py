@@ -1,0 +1,171 @@
+"""From a conversation to the token ids that the model sees, and from its reply to a frontier.
+
+The ids depend on the request, the settings and the records: never on which state is cached.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+
+import msgspec
+import numpy as np
+
+from strata.conversation import Conversation, Message, RawPrompt, Tool
+from strata.dialects import thinking_is_open
+from strata.errors import InvalidRequestError
+from strata.prompt.assembly import Assembled, Assembly, Materials, refuse_oversized
+from strata.prompt.format import Frame, Thinking
+from strata.prompt.frontier import Frontier, Payload, digest, turn_digest
+from strata.prompt.history import History, Resolver
+from strata.prompt.normalise import normalise
+from strata.turn import Sampled
+from strata.vocabulary import Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    scope: bytes
+    ids: Assembled
+    # How the last assistant turn was recognised.
+    match: str
+    history: History
+    frame: Frame
+    # Every tool that may be called, and the digests of those that the prompt lists.
+    tools: Sequence[Tool]
+    tool_digests: dict[str, bytes]
+    tools_key: str
+    prefill: str
+
+
+class PromptBuilder:
+    """Safe to use from any thread."""
+
+    def __init__(self, materials: Materials, use_frontiers: bool) -> None:
+        self._materials = materials
+        self._records, self._format = materials.records, materials.format
+        self._use_frontiers = use_frontiers
+        self.max_prompt_tokens = materials.max_prompt_tokens
+
+    def build(self, conversation: Conversation, scope: bytes, *, dry_run: bool = False) -> Prompt:
+        messages = normalise(conversation.messages)
+        records = self._records if self._use_frontiers else None
+        tools: Sequence[Tool] = conversation.tools
+        if conversation.inherits_tools and not tools:
+            named = Resolver(records, scope, messages, {}).named_by
+            newest = next((f for message in reversed(messages) for f in named(message)), None)
+            tools = (newest and self._stored_tools(scope, newest.turn.tools_key)) or ()
+        listed = [tool for tool in tools if not tool.deferred]
+        each = [(tool.name, _tool_digest(tool)) for tool in listed]
+        digests, tools_key = dict(each), digest(*sorted(value for _, value in each)).hex()
+
+        style = self._format.style(conversation)
+        root_key = digest(scope, self._format.fingerprint, style.key, tools_key.encode())
+        resolver = Resolver(records, scope, messages, {tool.name: tool for tool in tools})
+        history = resolver.resolve(root_key)
+        if listed and self._use_frontiers:
+            listed = self._as_first_seen(scope, tools_key, listed, dry_run)
+        # Templates that print the date would otherwise change every prompt at midnight.
+        today = history.known[-1].frontier.turn.today if history.known else date.today()
+        frame = Frame(listed, style, today)
+        ids = Assembly(self._materials, scope, history, frame).build(conversation.prefill)
+        match = _match(history, messages)
+        return Prompt(
+            scope, ids, match, history, frame, tools, digests, tools_key, conversation.prefill
+        )
+
+    def raw(self, prompt: RawPrompt) -> Tokens:
+        vocabulary = self._materials.vocabulary
+        if isinstance(prompt.content, str):
+            refuse_oversized(vocabulary, prompt.content, self._materials.max_prompt_tokens)
+            tokens = vocabulary.tokenize(prompt.content)
+            lead = vocabulary.leading_token
+            if lead is not None and tokens[:1].tolist() != [lead]:
+                tokens = np.insert(tokens, 0, lead)
+        elif all(0 <= token < vocabulary.size for token in prompt.content):
+            tokens = np.array(prompt.content, np.int32)
+        else:
+            raise InvalidRequestError(f"token ids must be below {vocabulary.size}", "prompt")
+        if not len(tokens):
+            raise InvalidRequestError("the prompt is empty", "prompt")
+        return tokens
+
+    def remember(self, prompt: Prompt, turn_id: str, sampled: Sampled) -> Frontier:
+        """Record the turn that was generated after `prompt`."""
+        ids = prompt.ids
+        texts = sampled.texts
+        if prompt.prefill:
+            texts = (prompt.prefill + "".join(texts[:1]), *texts[1:])
+        payload = Payload(
+            reply_start=len(ids.tokens),
+            thinking_end=len(ids.tokens) + sampled.reasoning_tokens,
+            thinking="prefilled" if prompt.prefill else self._thinking(ids.opening, sampled),
+            whole=sampled.whole,
+            reasoning=sampled.reasoning,
+            texts=texts,
+            calls=sampled.calls,
+            opening=ids.opening,
+            tools_key=prompt.tools_key,
+            today=prompt.frame.today,
+            digest=turn_digest("".join(texts), sampled.calls),
+        )
+        base = prompt.history.base()
+        parent = base.frontier.id if base else None
+        if self._use_frontiers:
+            body = np.array(sampled.ids[: sampled.body_tokens], np.int32)
+            self._records.add(
+                id=turn_id,
+                scope=prompt.scope,
+                history=prompt.history.key,
+                parent=parent,
+                tokens=np.concatenate([ids.tokens, body]),
+                aliases=[call.id for call in sampled.calls],
+                payload=msgspec.msgpack.encode(payload),
+            )
+        return Frontier(turn_id, parent, payload)
+
+    def will_rewrite(self, prompt: Prompt) -> bool:
+        """Whether a new user turn would have the template write this history anew."""
+        return prompt.frame.style.rewrites_history and not self._materials.keep_old_reasoning
+
+    def next_turn(self, prompt: Prompt, answer: Frontier) -> Tokens:
+        """What the next user turn's prompt will start with, if `will_rewrite`."""
+        messages = [*prompt.history.messages, answer.as_message(), Message("user", "?")]
+        ids = Assembly(self._materials, prompt.scope, History(b"", messages), prompt.frame).build(
+            ""
+        )
+        return ids.tokens[: ids.last_user_start or 0]
+
+    def _thinking(self, opening: str, sampled: Sampled) -> Thinking:
+        if sampled.reasoning_tokens:
+            return "closed" if sampled.reasoning_closed else "open"
+        return "open" if thinking_is_open(self._format.dialect, opening) else "none"
+
+    def _as_first_seen(
+        self, scope: bytes, key: str, tools: list[Tool], dry_run: bool
+    ) -> list[Tool]:
+        """Clients shuffle tools and schema keys; the top of the prompt must hold still."""
+        stored = self._stored_tools(scope, key)
+        if stored is None and not dry_run:
+            self._records.put_document(scope, f"tools/{key}", msgspec.json.encode(tools))
+        return stored or tools
+
+    def _stored_tools(self, scope: bytes, key: str) -> list[Tool] | None:
+        body = self._records.document(scope, f"tools/{key}")
+        return None if body is None else msgspec.json.decode(body, type=list[Tool])
+
+
+def _tool_digest(tool: Tool) -> bytes:
+    shown = (tool.name, tool.description, tool.parameters)
+    return digest(msgspec.json.encode(shown, order="sorted"))
+
+
+def _match(history: History, messages: Sequence[Message]) -> str:
+    if not history.known:
+        return "none"
+    last = history.known[-1]
+    message = messages[last.index]
+    if last.relation != "same":
+        return "edited-turn" if last.relation == "edited" else "edited-history"
+    if last.frontier.shares_a_call_id(message):
+        return "tool-output-ids"
+    return "turn-id" if last.frontier.is_named_by(message) else "history"

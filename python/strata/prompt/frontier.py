@@ -1,0 +1,99 @@
+"""The record of one generated turn, and whether a client's copy is still that turn."""
+
+import secrets
+import string
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import date
+from hashlib import blake2b
+from typing import Self
+
+import msgspec
+from msgspec import Struct
+
+from strata.conversation import Message, Tool, ToolCall
+from strata.prompt.arguments import canonical, parse_arguments, same_arguments
+from strata.prompt.format import Thinking
+from strata.store import Record
+
+_ID_ALPHABET = string.ascii_letters + string.digits
+
+
+class Payload(Struct, frozen=True):
+    """A record's payload. It is stored (docs/storage.md): add fields only with a default.
+
+    prompt                            reply
+    [............ generation prompt ][ thinking </think> text, calls ] end token, left out
+                                     ^ reply_start      ^ thinking_end
+    """
+
+    reply_start: int
+    thinking_end: int
+    thinking: Thinking
+    # False for a turn that was cut off, whose tokens hold more or less than the client got.
+    whole: bool
+    reasoning: str
+    texts: tuple[str, ...]
+    calls: tuple[ToolCall, ...]
+    opening: str
+    tools_key: str
+    today: date
+    digest: bytes
+
+
+_decode_payload = msgspec.msgpack.Decoder(Payload).decode
+
+
+@dataclass(frozen=True, slots=True)
+class Frontier:
+    id: str
+    parent: str | None
+    turn: Payload
+
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        return cls(record.id, record.parent, _decode_payload(record.payload))
+
+    def as_message(self, source: str = "") -> Message:
+        turn = self.turn
+        return Message("assistant", "".join(turn.texts), turn.reasoning, turn.calls, source=source)
+
+    def is_named_by(self, message: Message) -> bool:
+        return self.id in message.turn_ids or self.shares_a_call_id(message)
+
+    def shares_a_call_id(self, message: Message) -> bool:
+        return not {c.id for c in self.turn.calls}.isdisjoint(c.id for c in message.calls)
+
+    def looks_like(self, message: Message, tools: Mapping[str, Tool]) -> bool:
+        """Whether the visible content is the same, apart from what clients do to any turn."""
+        if len(self.turn.calls) != len(message.calls):
+            return False
+        for sampled, replayed in zip(self.turn.calls, message.calls, strict=True):
+            schema = tools[sampled.name].parameters if sampled.name in tools else {}
+            if sampled.name != replayed.name or not same_arguments(
+                sampled.arguments, replayed.arguments, schema
+            ):
+                return False
+        # Text from between the calls comes back in one piece, with any white space at the seams.
+        rest = message.text
+        for text in map(str.strip, self.turn.texts):
+            rest = rest.lstrip()
+            if not rest.startswith(text):
+                return False
+            rest = rest[len(text) :]
+        return not rest.strip()
+
+
+def new_turn_id() -> str:
+    return "".join(secrets.choice(_ID_ALPHABET) for _ in range(16))
+
+
+def digest(*parts: bytes) -> bytes:
+    """Every part but the last must have a fixed length, or end itself."""
+    return blake2b(b"".join(parts), digest_size=16).digest()
+
+
+def turn_digest(text: str, calls: tuple[ToolCall, ...]) -> bytes:
+    """Of an assistant turn's visible content."""
+    values = [(call.name, canonical(parse_arguments(call.arguments))) for call in calls]
+    return digest(b"assistant", msgspec.json.encode((text.strip(), values), order="sorted"))

@@ -1,0 +1,52 @@
+"""The reference for cached state: llama.cpp reading the same ids from zero, without Strata."""
+
+import llama_cpp
+import numpy as np
+
+TOLERANCE = 0.02
+
+
+class ColdModel:
+    def __init__(self, path, max_tokens=4096):
+        self._model = llama_cpp.llama_model_load_from_file(
+            str(path).encode(), llama_cpp.llama_model_default_params()
+        )
+        params = llama_cpp.llama_context_default_params()
+        params.n_ctx = params.n_batch = max_tokens
+        params.n_threads = params.n_threads_batch = 1
+        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        self._context = llama_cpp.llama_init_from_model(self._model, params)
+        self._batch = llama_cpp.llama_batch_init(max_tokens, 0, 1)
+        self._size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+
+    def logprobs(self, prompt_ids, reply_ids):
+        """Of each reply token, given everything before it."""
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
+        ids, first, batch = [*prompt_ids, *reply_ids[:-1]], len(prompt_ids) - 1, self._batch
+        batch.n_tokens = len(ids)
+        for position, token in enumerate(ids):
+            batch.token[position], batch.pos[position] = token, position
+            batch.n_seq_id[position], batch.seq_id[position][0] = 1, 0
+            batch.logits[position] = position >= first
+        assert llama_cpp.llama_decode(self._context, batch) == 0
+        values = []
+        for position, token in enumerate(reply_ids, first):
+            pointer = llama_cpp.llama_get_logits_ith(self._context, position)
+            row = np.ctypeslib.as_array(pointer, (self._size,))
+            values.append(row[token] - row.max() - np.log(np.exp(row - row.max()).sum()))
+        return np.array(values)
+
+    def error(self, completion):
+        """The largest difference for a chat reply with `logprobs` and `return_token_ids`."""
+        choice = completion["choices"][0]
+        served = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+        cold = self.logprobs(completion["prompt_token_ids"], choice["token_ids"])
+        return float(np.abs(cold - served).max())
+
+    def close(self):
+        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_free(self._context)
+        llama_cpp.llama_model_free(self._model)
+
+
+WITH_IDS = {"logprobs": True, "return_token_ids": True}
