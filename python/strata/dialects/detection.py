@@ -1,0 +1,59 @@
+"""Finds a template's family from what it writes, never from the model's name."""
+
+import json
+import re
+from dataclasses import replace
+
+from strata.conversation import ToolCall
+from strata.dialects.calls import CallReader, LastCall
+from strata.dialects.dialect import Dialect, Tagged
+from strata.dialects.families import DIALECTS, THINK
+from strata.dialects.scanner import MalformedError, Scanner, finish
+from strata.dialects.schema import Schema
+
+# A call with no opener comes straight after the role's name and any marker that ends its header.
+_ROLE_HEADER = re.compile(r"assistant(<\|end_header_id\|>)?")
+
+
+def detect(turn_text: str, call: ToolCall, source: str) -> Dialect | None:
+    """The family whose row reads `call` back from a template's rendering of it.
+
+    `source` is the template, which says whether the model thinks and with which markers.
+    """
+    readers = [row for row in DIALECTS.values() if _reads(row, turn_text, call)]
+    if not readers:
+        return None
+    # Rows that differ only in white space or in an optional label read each other's calls.
+    row = max(readers, key=lambda row: _spelled_as(row, call) in turn_text)
+    known = [thinking for thinking in (row.thinking, THINK) if thinking]
+    return replace(row, thinking=next((t for t in known if t.close in source), None))
+
+
+def _reads(dialect: Dialect, text: str, call: ToolCall) -> bool:
+    syntax = dialect.calls
+    if syntax.opener:
+        starts = [found.start() for found in re.finditer(re.escape(syntax.opener), text)]
+    else:
+        starts = [found.end() for found in _ROLE_HEADER.finditer(text)]
+    tools: dict[str, Schema] = {call.name: {}}
+    for start in starts:
+        scan, heard = Scanner(), LastCall()
+        scan.feed(text[start:])
+        scan.end()
+        try:
+            finish(CallReader(scan, syntax, tools, heard).run())
+        except MalformedError:
+            continue
+        read = (heard.name, json.loads("".join(heard.arguments)))
+        if read == (call.name, json.loads(call.arguments)):
+            return True
+    return False
+
+
+def _spelled_as(dialect: Dialect, call: ToolCall) -> str:
+    """The start of the call, to the letter, as the row has it."""
+    syntax = dialect.calls
+    text = syntax.opener + syntax.head.replace("{name}", call.name).replace("{id}", call.id)
+    if isinstance(syntax.arguments, Tagged):
+        text += syntax.arguments.open.partition("{key}")[0]
+    return text

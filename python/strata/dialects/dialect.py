@@ -1,0 +1,129 @@
+"""The shape of a family's row.
+
+Formats are written as the family's template writes them, with slots in braces. The parser takes
+any white space where a format has some; the grammar holds the model to the format as it stands.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+_MARKER = re.compile(r"<[^<>{}\s]+>|\[/?[A-Z_]+\]|｜DSML｜")
+
+
+@dataclass(frozen=True)
+class Thinking:
+    open: str
+    close: str
+    # What the template writes on either side of `close`.
+    before_close: str = ""
+    after_close: str = ""
+
+    @property
+    def closing(self) -> str:
+        return self.before_close + self.close + self.after_close
+
+
+@dataclass(frozen=True)
+class Inline:
+    """Arguments written as one literal: JSON, or something close to it."""
+
+    open: str = "{"
+    close: str = "}"
+    assign: str = ":"
+    quoted_keys: bool = True
+    # Encloses a string in which nothing is escaped.
+    raw_quote: str = ""
+
+
+JSON = Inline()
+PYTHON = Inline(open="(", close=")", assign="=", quoted_keys=False)
+GEMMA = Inline(quoted_keys=False, raw_quote='<|"|>')
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """Arguments written one by one between tags, with strings as they are."""
+
+    # Has the slot `{key}`, and `{string}` if the tag says whether the value is one.
+    open: str
+    close: str
+    # Stands on both sides of a value without being part of it.
+    frame: str = ""
+
+
+@dataclass(frozen=True)
+class Calls:
+    """`opener head arguments tail (separator head arguments tail)* closer`."""
+
+    # Empty where a call is known only by its head, at the start of a message.
+    opener: str
+    # Has the slot `{name}`, and `{id}` or `{index}` where the model labels its calls.
+    head: str
+    arguments: Inline | Tagged = JSON
+    tail: str = ""
+    closer: str = ""
+    # None where every call has an opener and a closer of its own.
+    separator: str | None = None
+    # Heads that models also write. `{channel}` is any word, and `{any}` any text.
+    other_heads: tuple[str, ...] = ()
+    # Head, arguments and tail make one JSON object, whose keys may come in any order.
+    is_object: bool = False
+    parallel: bool = True
+
+    @property
+    def opening(self) -> str:
+        """The least that commits the model to a call."""
+        return self.opener or self.head.partition("{name}")[0]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    name: str
+    calls: Calls
+    thinking: Thinking | None = None
+    # Where a turn is a run of messages: what may start one, and what ends one.
+    message_start: str = ""
+    message_end: str = ""
+    # Headers of a message of visible text. Strata itself writes the first.
+    text_headers: tuple[str, ...] = ()
+    # Spellings that end a finished turn in a template, beyond the vocabulary's end tokens.
+    turn_ends: tuple[str, ...] = ()
+    # Markers that only the template writes.
+    template_markers: tuple[str, ...] = ()
+
+    @property
+    def think_close(self) -> str:
+        return self.thinking.close if self.thinking else ""
+
+    @property
+    def text_header(self) -> str:
+        return self.text_headers[0] if self.text_headers else ""
+
+    @cached_property
+    def markers(self) -> tuple[str, ...]:
+        """Every string that the parser or the template gives meaning to."""
+        calls, arguments = self.calls, self.calls.arguments
+        formats = [calls.opener, calls.head, calls.tail, calls.closer, *calls.other_heads]
+        formats += [self.message_start, self.message_end, *self.text_headers]
+        if isinstance(arguments, Tagged):
+            formats += [arguments.open, arguments.close]
+        else:
+            formats.append(arguments.raw_quote)
+        if self.thinking:
+            formats += [self.thinking.open, self.thinking.closing]
+        found = _MARKER.findall(" ".join(formats))
+        return tuple(dict.fromkeys([*found, *self.turn_ends, *self.template_markers]))
+
+
+def thinking_is_open(dialect: Dialect, opening: str) -> bool:
+    """Whether a generation prompt leaves the model inside its thinking."""
+    thinking = dialect.thinking
+    return thinking is not None and opening.rstrip().endswith(thinking.open)
+
+
+def text_opening(dialect: Dialect, opening: str) -> str:
+    """What to append to a generation prompt so that visible text starts at once."""
+    if dialect.thinking and thinking_is_open(dialect, opening):
+        return dialect.thinking.closing + dialect.text_header
+    return dialect.text_header

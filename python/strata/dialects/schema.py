@@ -1,0 +1,104 @@
+"""What a JSON schema says about the types of values. Schemas come from clients: any shape goes."""
+
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+ALL_KINDS = frozenset({"string", "number", "boolean", "null", "array", "object"})
+_MAX_VISITS = 1024
+_KIND_OF_TYPE = {
+    str: "string",
+    int: "number",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
+
+
+def mapping(value: object) -> Schema:
+    return value if isinstance(value, dict) else {}
+
+
+def listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def choices(schema: Schema) -> list[Any]:
+    """The only values that a schema allows, if it lists them."""
+    return [schema["const"]] if "const" in schema else listed(schema.get("enum"))
+
+
+def branches(schema: object, root: Schema) -> list[Schema]:
+    """A schema's alternatives, with references followed and at most one type in each."""
+    found: list[Schema] = []
+    waiting = [mapping(schema)]
+    for _ in range(_MAX_VISITS):
+        if not waiting:
+            return found
+        node = waiting.pop()
+        if (options := _unfold(node, root)) is None:
+            found.append(node)
+        else:
+            waiting += reversed(options)
+    return [*found, {}]
+
+
+def kinds(schema: object, root: Schema) -> frozenset[str]:
+    """The kinds of value that a schema allows."""
+    found: set[str] = set()
+    for branch in branches(schema, root):
+        declared = str(branch.get("type")).lower().replace("integer", "number")
+        if values := choices(branch):
+            found.update(_KIND_OF_TYPE[type(value)] for value in values)
+        else:
+            found.update({declared} & ALL_KINDS or ALL_KINDS)
+    return frozenset(found)
+
+
+def argument_kinds(parameters: Schema, key: str) -> frozenset[str]:
+    objects = branches(parameters, parameters)
+    declared = [p[key] for o in objects if key in (p := mapping(o.get("properties")))]
+    schemas = declared or [o.get("additionalProperties") for o in objects]
+    return kinds({"anyOf": schemas}, parameters)
+
+
+def _unfold(node: Schema, root: Schema) -> list[Schema] | None:
+    def rest(keyword: str) -> Schema:
+        return {key: value for key, value in node.items() if key != keyword}
+
+    if isinstance(reference := node.get("$ref"), str):
+        return [_merge(_follow(reference, root), rest("$ref"))]
+    if parts := listed(node.get("allOf")):
+        others = {"allOf": parts[1:]} if parts[1:] else {}
+        return [_merge(mapping(parts[0]), rest("allOf") | others)]
+    for keyword in ("anyOf", "oneOf"):
+        if options := listed(node.get(keyword)):
+            return [_merge(mapping(option), rest(keyword)) for option in options]
+    if types := listed(node.get("type")):
+        return [node | {"type": str(name)} for name in types]
+    if node.get("nullable") is True:
+        return [rest("nullable"), {"type": "null"}]
+    return None
+
+
+def _merge(inner: Schema, outer: Schema) -> Schema:
+    merged = outer | inner
+    if "properties" in inner and "properties" in outer:
+        merged["properties"] = mapping(outer["properties"]) | mapping(inner["properties"])
+    for keyword in ("required", "allOf"):
+        if keyword in inner and keyword in outer:
+            merged[keyword] = listed(outer[keyword]) + listed(inner[keyword])[:_MAX_VISITS]
+    return merged
+
+
+def _follow(reference: str, root: Schema) -> Schema:
+    if not reference.startswith("#"):
+        return {}
+    node: object = root
+    for step in unquote(reference).split("/")[1:]:
+        steps = {str(i): item for i, item in enumerate(listed(node))} or mapping(node)
+        node = steps.get(step.replace("~1", "/").replace("~0", "~"))
+    return mapping(node)
