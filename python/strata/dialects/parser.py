@@ -48,7 +48,6 @@ class ReplyParser:
         self._dialect = dialect
         self._tools = tools
         self._sink = sink
-        self._prefilled = prefilled
         self._close = CLOSE_TOKEN if close_is_token else dialect.think_close
         self._scan = Scanner()
         self._thought: Thought | None = None
@@ -68,7 +67,7 @@ class ReplyParser:
         self.after_call = ""
         # False once a call has been left half-written.
         self.whole = True
-        self._reading = self._read()
+        self._reading = self._read(prefilled)
         next(self._reading)
 
     @property
@@ -121,14 +120,14 @@ class ReplyParser:
         self.after_call = self._scan.pending(len(self._dialect.calls.closer) + 1)
         self._sink.end_call(label)
 
-    def _read(self) -> Reading[None]:
+    def _read(self, prefilled: bool) -> Reading[None]:
         scan, thinking = self._scan, self._dialect.thinking
         if thinking and self.phase is Phase.UNDECIDED and (yield from scan.skip(thinking.open)):
             self.phase = Phase.THINKING
         if self.phase is Phase.THINKING:
             yield from self._think()
         self.phase = Phase.ANSWERING
-        if not self._prefilled:
+        if not prefilled:
             yield from self._message_start()
         while marker := (yield from scan.until(self._openers + self._ends, self._prose.add)):
             if marker in self._ends:

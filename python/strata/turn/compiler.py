@@ -1,0 +1,101 @@
+"""Compiles what a request allows into a guide, with llguidance."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+from strata.dialects.argument_grammar import SchemaError
+from strata.dialects.grammar import Allowed, Shape, reply_grammar
+from strata.errors import InvalidRequestError
+from strata.turn.guides import GrammarGuide
+from strata.turn.lexicon import Lexicon
+
+log = logging.getLogger(__name__)
+
+_CACHED_GRAMMARS = 16
+# llguidance lets no text match a token whose bytes start with this.
+_NEVER_TEXT = b"\xff"
+
+
+class _Pieces:
+    """The vocabulary as llguidance wants it. A dialect's markers count as text."""
+
+    bos_token_id = None
+
+    def __init__(self, lexicon: Lexicon) -> None:
+        vocabulary, markers = lexicon.vocabulary, lexicon.dialect.markers
+        self._lexicon = lexicon
+        self.eos_token_id = min(lexicon.end_tokens)
+        self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]
+        controls = {t for text, t in vocabulary.control_tokens.items() if text not in markers}
+        self._hidden = controls | lexicon.end_tokens
+        for token in self._hidden:
+            self.tokens[token] = _NEVER_TEXT + self.tokens[token]
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokenize text that the grammar forces, which may spell a control token."""
+        decoded = text.decode(errors="replace")
+        tokens = self._lexicon.tokenize(decoded)
+        if self._hidden.isdisjoint(tokens):
+            return tokens
+        return [token for char in decoded for token in self._lexicon.tokenize(char)]
+
+
+class Compiler:
+    """Safe to use from any thread. Builds nothing until a request needs it."""
+
+    def __init__(self, lexicon: Lexicon) -> None:
+        self.lexicon = lexicon
+        self._lock = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+        # An agent sends the same tools in every round.
+        self._matcher = lru_cache(_CACHED_GRAMMARS)(self._new_matcher)
+
+    def guide(self, allowed: Allowed) -> GrammarGuide:
+        """Only a strict schema is refused. Another that cannot be held gives way to any object."""
+        try:
+            return self._compile(allowed)
+        except SchemaError:
+            tools = [self._held(t, "tools", lambda t: Allowed([t])) for t in allowed.tools]
+            answer = allowed.answer and self._held(
+                allowed.answer, "response_format", lambda shape: Allowed(answer=shape)
+            )
+        try:
+            return self._compile(replace(allowed, tools=tools, answer=answer))
+        except SchemaError as error:
+            message = f"the tools' schemas cannot be enforced together: {error}"
+            raise InvalidRequestError(message, "tools") from None
+
+    def _held(self, shape: Shape, param: str, alone: Callable[[Shape], Allowed]) -> Shape:
+        try:
+            self._compile(alone(shape))
+        except SchemaError as error:
+            problem = f"the schema of {shape.name!r} cannot be enforced: {error}"
+            if shape.strict:
+                raise InvalidRequestError(problem, param) from None
+            log.warning("%s; any object is allowed instead", problem)
+            return Shape(shape.name, {"type": "object"})
+        return shape
+
+    def _compile(self, allowed: Allowed) -> GrammarGuide:
+        grammar = reply_grammar(self.lexicon.dialect, allowed)
+        matcher = self._matcher(grammar)
+        with self._lock:
+            copy = matcher.deep_copy()
+        return GrammarGuide(copy, self._shared_tokenizer(), self.lexicon)
+
+    def _new_matcher(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self._shared_tokenizer(), grammar, log_level=0)
+        if matcher.is_error():
+            raise SchemaError(matcher.get_error().partition("\n")[0][:200])
+        return matcher
+
+    def _shared_tokenizer(self) -> LLTokenizer:
+        with self._lock:
+            if self._tokenizer is None:
+                self._tokenizer = LLTokenizer(TokenizerWrapper(_Pieces(self.lexicon)))
+            return self._tokenizer

@@ -1,0 +1,37 @@
+"""Stop strings, which may arrive in any number of pieces."""
+
+from collections.abc import Sequence
+
+
+class StopStrings:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._held = ""
+        self.found: str | None = None
+
+    def pass_on(self, text: str) -> str:
+        """The text that can no longer be part of a stop string."""
+        if not self._stops:
+            return text
+        text, self._held = self._held + text, ""
+        # The one that is complete first wins, however the text was cut.
+        hits = [
+            (text.find(stop) + len(stop), -len(stop), stop) for stop in self._stops if stop in text
+        ]
+        if hits:
+            self.found = min(hits)[2]
+            return text[: text.find(self.found)]
+        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _start_of_partial(text: str, stop: str) -> int:
+    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)
