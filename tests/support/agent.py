@@ -61,7 +61,7 @@ def with_arguments(turn, **changes):
 
 
 def tail_text(new_messages):
-    """What Qwen3.5's format puts after a turn, written out so that no floor is Strata's own word."""
+    """What Qwen3.5 puts after a turn, written out so that no floor rests on Strata's word."""
     blocks = []
     for previous, message in zip([None, *new_messages], new_messages, strict=False):
         if isinstance(message, Result):
@@ -154,7 +154,7 @@ class Agent:
         return len(self.server.tokenize(tail_text(messages[turns[-1] + 1 :]))) if turns else None
 
     def loop(self, messages, rounds, **options):
-        """Go through tool rounds, dropping the reasoning. Returns the history and the last answer."""
+        """Tool rounds with the reasoning dropped. Returns the history and the last answer."""
         messages = list(messages)
         for number in range(rounds):
             answer = self.ask(messages, **options)

@@ -21,27 +21,34 @@ class ColdModel:
 
     def logprobs(self, prompt_ids, reply_ids):
         """Of each reply token, given everything before it."""
+        return self._at([*prompt_ids, *reply_ids], len(prompt_ids) + np.arange(len(reply_ids)))
+
+    def error(self, *completions):
+        """The largest difference in chat replies `WITH_IDS`, each going on from the last."""
+        ids, positions, served = [], [], []
+        for completion in completions:
+            choice, prompt = completion["choices"][0], completion["prompt_token_ids"]
+            assert prompt[: len(ids)] == ids
+            ids = prompt + choice["token_ids"]
+            positions += range(len(prompt), len(ids))
+            served += [entry["logprob"] for entry in choice["logprobs"]["content"]]
+        return float(np.abs(self._at(ids, positions) - served).max())
+
+    def _at(self, ids, positions):
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
-        ids, first, batch = [*prompt_ids, *reply_ids[:-1]], len(prompt_ids) - 1, self._batch
-        batch.n_tokens = len(ids)
-        for position, token in enumerate(ids):
+        batch, wanted = self._batch, set(positions)
+        batch.n_tokens = len(ids) - 1
+        for position, token in enumerate(ids[:-1]):
             batch.token[position], batch.pos[position] = token, position
             batch.n_seq_id[position], batch.seq_id[position][0] = 1, 0
-            batch.logits[position] = position >= first
+            batch.logits[position] = position + 1 in wanted
         assert llama_cpp.llama_decode(self._context, batch) == 0
         values = []
-        for position, token in enumerate(reply_ids, first):
-            pointer = llama_cpp.llama_get_logits_ith(self._context, position)
+        for position in positions:
+            pointer = llama_cpp.llama_get_logits_ith(self._context, int(position) - 1)
             row = np.ctypeslib.as_array(pointer, (self._size,))
-            values.append(row[token] - row.max() - np.log(np.exp(row - row.max()).sum()))
+            values.append(row[ids[position]] - row.max() - np.log(np.exp(row - row.max()).sum()))
         return np.array(values)
-
-    def error(self, completion):
-        """The largest difference for a chat reply with `logprobs` and `return_token_ids`."""
-        choice = completion["choices"][0]
-        served = [entry["logprob"] for entry in choice["logprobs"]["content"]]
-        cold = self.logprobs(completion["prompt_token_ids"], choice["token_ids"])
-        return float(np.abs(cold - served).max())
 
     def close(self):
         llama_cpp.llama_batch_free(self._batch)

@@ -3,7 +3,7 @@
 import ctypes
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -31,6 +31,7 @@ def _decode(context, batch):
     status = _real_decode(context, batch)
     if status == 0:
         server.decoded_tokens += batch.n_tokens
+        server.decoded_by_id.update(batch.token[: batch.n_tokens])
     return status
 
 
@@ -57,7 +58,9 @@ class _ScriptedSampler:
         self._real, self._choices = real, deque(choices)
 
     def sample(self, logits, allowed=None):
-        return self._choices.popleft() if self._choices else self._real.sample(logits, allowed)
+        # A mask means that a grammar has just refused the last choice.
+        scripted = self._choices and allowed is None
+        return self._choices.popleft() if scripted else self._real.sample(logits, allowed)
 
     def accept(self, token):
         self._real.accept(token)
@@ -81,6 +84,7 @@ class _RecordingMonitor(Monitor):
 class RunningServer:
     def __init__(self, settings):
         self.decoded_tokens = 0
+        self.decoded_by_id = Counter()
         self.decode_delay_seconds = 0.0
         self._scripts = deque()
         self.monitor = _RecordingMonitor()
