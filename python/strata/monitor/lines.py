@@ -10,14 +10,12 @@ BAR_CELLS = 16
 MAX_QUOTED_CHARACTERS = 400
 
 
-def finished_line(
-    id: str, route: str, finished: Finished, read_tokens: int, call_names: Sequence[str]
-) -> str:
+def finished_line(id: str, route: str, finished: Finished, call_names: Sequence[str]) -> str:
     report, timings = finished.report, finished.timings
     seconds = timings.queue_seconds + timings.read_seconds + timings.reply_seconds
     fields = [
         f"{route} {id} match={report.match}",
-        f"cached={report.cached_tokens} read={read_tokens}",
+        f"cached={report.cached_tokens} read={report.prompt_tokens - report.cached_tokens}",
     ]
     if report.reread_tokens:
         fields.append(f"reread={report.reread_tokens}")
@@ -50,5 +48,5 @@ def clipped(text: str) -> str:
 
 
 def _miss_field(miss: Miss) -> str:
-    parts = (miss.where, miss.detail, miss.excerpt)
-    return f"miss={miss.cause}:{miss.tokens}:{quoted(': '.join(filter(None, parts)))}"
+    field = f"miss={miss.cause}:{miss.tokens}:{quoted(miss.detail)}"
+    return f"{field} near={quoted(miss.excerpt)}" if miss.excerpt else field

@@ -30,22 +30,20 @@ class Metrics:
         self._first_token = self._histogram("time_to_first_token_seconds", "Time to first token")
         self._waited = self._histogram("queue_seconds", "Time spent in the queue")
 
-    def finished(self, route: str, finished: Finished, read_tokens: int) -> None:
-        """`read_tokens` falls short of the report's figure where the read was cancelled."""
+    def finished(self, route: str, finished: Finished) -> None:
         report = finished.report
         self._requests.labels(route, finished.reason).inc()
         self._cached.inc(report.cached_tokens)
-        self._read.inc(read_tokens)
-        self._reread.inc(min(report.reread_tokens, read_tokens))
+        self._read.inc(report.prompt_tokens - report.cached_tokens)
+        self._reread.inc(report.reread_tokens)
         for miss in report.misses:
-            self._missed.labels(miss.cause).inc(min(miss.tokens, read_tokens))
+            self._missed.labels(miss.cause).inc(miss.tokens)
         self._reply.inc(len(finished.reply_ids))
         self._waited.observe(finished.timings.queue_seconds)
-        if finished.reply_ids:
-            self._first_token.observe(finished.timings.first_token_seconds)
+        self._first_token.observe(finished.timings.first_token_seconds)
 
-    def failed(self, route: str, read_tokens: int) -> None:
-        self._requests.labels(route, "error").inc()
+    def abandoned(self, route: str, outcome: str, read_tokens: int) -> None:
+        self._requests.labels(route, outcome).inc()
         self._read.inc(read_tokens)
 
     def read_ahead(self, tokens: int) -> None:

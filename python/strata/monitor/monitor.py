@@ -41,7 +41,7 @@ class _Active:
 
 
 class Monitor:
-    """Safe to use from any thread. Each `queued` is ended by one `finished` or `failed`."""
+    """Safe to use from any thread. A request ends once: `finished`, `cancelled` or `failed`."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.metrics = Metrics()
@@ -72,32 +72,30 @@ class Monitor:
             log.info(progress_line(request.read_tokens, total_tokens, seconds), extra=PROGRESS)
 
     def finished(self, id: str, finished: Finished, call_names: Sequence[str]) -> None:
-        report = finished.report
-        with self._lock:
-            request = self._active.pop(id)
-            if finished.reason != "cancelled" or finished.reply_ids:
-                request.move_to(report.prompt_tokens)
-            request.view = replace(
-                request.view,
-                state="finished",
-                report=report,
-                timings=finished.timings,
-                stop_reason=finished.reason,
-                reply_tokens=len(finished.reply_ids),
-                calls=tuple(map(clipped, call_names)),
-            )
-            self._history.add(request.scope, request.view)
-        route, read_tokens = request.view.route, request.read_tokens
-        self.metrics.finished(route, finished, read_tokens)
-        log.info(finished_line(id, route, finished, read_tokens, call_names))
+        request = self._end(
+            id,
+            state="finished",
+            position=finished.report.prompt_tokens,
+            report=finished.report,
+            timings=finished.timings,
+            stop_reason=finished.reason,
+            reply_tokens=len(finished.reply_ids),
+            calls=tuple(map(clipped, call_names)),
+        )
+        self.metrics.finished(request.view.route, finished)
+        log.info(finished_line(id, request.view.route, finished, call_names))
+
+    def cancelled(self, id: str) -> None:
+        """The client left before the reply's first token."""
+        request = self._end(id, state="finished", stop_reason="cancelled")
+        route, cached, read = request.view.route, request.cached_tokens, request.read_tokens
+        self.metrics.abandoned(route, "cancelled", read)
+        log.info("%s %s cached=%d read=%d wrote=0 stop=cancelled", route, id, cached, read)
 
     def failed(self, id: str, message: str) -> None:
-        with self._lock:
-            request = self._active.pop(id)
-            view = replace(request.view, state="failed", error=clipped(message))
-            self._history.add(request.scope, view)
-        self.metrics.failed(view.route, request.read_tokens)
-        log.warning("%s %s failed: %s", view.route, id, quoted(message))
+        request = self._end(id, state="failed", error=clipped(message))
+        self.metrics.abandoned(request.view.route, "error", request.read_tokens)
+        log.warning("%s %s failed: %s", request.view.route, id, quoted(message))
 
     def read_ahead(self, scope: Scope, tokens: int, seconds: float) -> None:
         self.metrics.read_ahead(tokens)
@@ -110,3 +108,10 @@ class Monitor:
             views = self._history.of(key)
             views += [request.view for request in self._active.values() if request.scope == key]
         return sorted(views, key=lambda view: view.created, reverse=True)
+
+    def _end(self, id: str, **changes: object) -> _Active:
+        with self._lock:
+            request = self._active.pop(id)
+            request.view = replace(request.view, **changes)
+            self._history.add(request.scope, request.view)
+        return request

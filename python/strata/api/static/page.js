@@ -71,8 +71,7 @@ function outcome(request, tokens) {
 }
 
 function reason(miss) {
-  const where = miss.where ? `${miss.where}: ` : "";
-  const item = element("li", `${where}${miss.detail} (${count(miss.tokens)} tokens)`);
+  const item = element("li", `${miss.detail} (${count(miss.tokens)} tokens)`);
   if (miss.excerpt) item.append(element("q", miss.excerpt));
   return item;
 }
@@ -199,5 +198,5 @@ byId("salt").addEventListener("input", poll);
 const base = new URL(".", location.href).href.slice(0, -1);
 byId("openai-url").textContent = `${base}/v1`;
 byId("anthropic-url").textContent = base;
-byId("connect-command").textContent = `strata connect claude --url ${base}`;
+byId("connect-command").textContent = `strata connect claude ${base}`;
 poll();
