@@ -1,0 +1,141 @@
+"""The Rust core. Token arrays must be contiguous. Callers lock around each object."""
+
+from typing import ClassVar, final
+
+from strata.vocabulary import Tokens
+
+@final
+class Budget:
+    RAM_BYTES: ClassVar[Budget]
+    DISK_BYTES: ClassVar[Budget]
+    CHECKPOINTS: ClassVar[Budget]
+
+@final
+class Found:
+    @property
+    def held_tokens(self) -> int: ...
+    @property
+    def position(self) -> int: ...
+    @property
+    def checkpoint(self) -> int | None: ...
+
+@final
+class Span:
+    @property
+    def layer(self) -> int: ...
+    @property
+    def start(self) -> int: ...
+    @property
+    def end(self) -> int: ...
+
+@final
+class Placement:
+    """`tokens` follow the first `start` tokens of the path that the layer `base` ends."""
+
+    @property
+    def base(self) -> int | None: ...
+    @property
+    def start(self) -> int: ...
+    @property
+    def tokens(self) -> Tokens: ...
+    @property
+    def kinds(self) -> int: ...
+
+@final
+class StateIndex:
+    """The trie and the eviction order. An item is the id of a layer or a checkpoint."""
+
+    def __new__(cls, layers: bool, checkpoints: bool) -> StateIndex: ...
+    def node_count(self) -> int: ...
+    def total(self, budget: Budget) -> int: ...
+    def find(self, scope: bytes, tokens: Tokens) -> Found: ...
+    def spans(self, scope: bytes, tokens: Tokens, start: int) -> list[Span]:
+        """The layers under the held part of `tokens[start:]`, in order."""
+
+    def placement(self, item: int) -> Placement | None: ...
+    def tokens(self, item: int) -> Tokens | None:
+        """From the root to the item's end."""
+
+    def add_layer(self, scope: bytes, tokens: Tokens, start: int) -> int | None:
+        """None if it would leave a gap or add nothing."""
+
+    def add_checkpoint(self, scope: bytes, tokens: Tokens, kinds: int) -> int | None:
+        """None if its layers are missing or a checkpoint is there."""
+
+    def set_ram_bytes(self, item: int, size_bytes: int | None) -> None: ...
+    def set_disk_bytes(self, item: int, size_bytes: int | None) -> None: ...
+    def remove(self, item: int) -> list[int]:
+        """Remove and return the item and all that rests on it."""
+
+    def touch(self, item: int) -> None: ...
+    def mark(self, item: int, kinds: int) -> None: ...
+    def settle_forks(self) -> None:
+        """Say that no fork made so far replaces the branches beside it."""
+
+    def pin(self, scope: bytes, tokens: Tokens) -> int: ...
+    def unpin(self, pin: int) -> None: ...
+    def victim(self, budget: Budget, incoming: int | None) -> int | None:
+        """The next to go. `incoming` and its layers count as pinned."""
+
+    def is_durable(self, item: int) -> bool:
+        """Whether it is worth a file."""
+
+    def unsaved_for(self, item: int) -> list[int]:
+        """The files to write, in order, so that the item outlives a restart."""
+
+    def unsaved(self) -> list[int]:
+        """The same for all durable state, most valued first."""
+
+    def unsaved_and_next_to_go(self, size_bytes: int) -> list[int]:
+        """The same for the durable state among the next bytes that RAM would let go."""
+
+    def superseded(self) -> list[int]:
+        """Checkpoints that have a file and no longer deserve one."""
+
+@final
+class Record:
+    """One generated turn."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def history(self) -> bytes: ...
+    @property
+    def parent(self) -> str | None: ...
+    @property
+    def payload(self) -> bytes: ...
+
+@final
+class RecordIndex:
+    def shared_with(self, id: str, tokens: Tokens) -> int:
+        """How many leading `tokens` a child of that record need not hold."""
+
+    def insert(
+        self,
+        id: str,
+        scope: bytes,
+        history: bytes,
+        parent: str | None,
+        shared: int,
+        own: Tokens,
+        aliases: list[str],
+        payload: bytes,
+    ) -> bool:
+        """False if the id is taken, or the record leans on tokens that no parent has."""
+
+    def under(self, history: bytes) -> list[Record]: ...
+    def named(self, scope: bytes, name: str) -> Record | None: ...
+    def tokens(self, id: str) -> Tokens | None: ...
+    def shrink_to(self, bound_bytes: int) -> list[str]:
+        """Evict leaves, least recently used first, and return their ids."""
+
+@final
+class Forest:
+    """An LRU in which a parent outlives its children."""
+
+    def size_bytes(self) -> int: ...
+    def insert(self, parent: int | None, size_bytes: int) -> int: ...
+    def touch(self, key: int) -> None: ...
+    def resize(self, key: int, size_bytes: int) -> None: ...
+    def oldest_leaf(self) -> int | None: ...
+    def remove(self, key: int) -> None: ...

@@ -1,0 +1,26 @@
+//! The structures behind Strata's cache. They hold tokens and sizes; Python holds the blobs.
+
+pub mod forest;
+pub mod records;
+pub mod state;
+pub mod trie;
+
+#[cfg(feature = "python")]
+mod py;
+
+pub type Token = i32;
+
+/// How many leading tokens the two share.
+pub fn common_prefix(a: &[Token], b: &[Token]) -> usize {
+    // Comparing slices is a `memcmp`, several times faster than a loop over tokens.
+    const BLOCK: usize = 512;
+    let mut shared = 0;
+    for (left, right) in a.chunks(BLOCK).zip(b.chunks(BLOCK)) {
+        let length = left.len().min(right.len());
+        if left[..length] != right[..length] {
+            return shared + left.iter().zip(right).take_while(|(x, y)| x == y).count();
+        }
+        shared += length;
+    }
+    shared
+}

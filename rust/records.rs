@@ -1,0 +1,161 @@
+//! Frontier records, indexed by id, by alias and by history hash.
+//!
+//! A record's sequence is the first `shared` tokens of its parent's, then its own:
+//!
+//! ```text
+//! parent  |-------------------------|
+//! record  |----- shared -----|----- own -----|
+//! ```
+//!
+//! Invariants: a record with `shared > 0` has its parent, because only leaves are evicted; the
+//! indexes hold exactly the records present, oldest first.
+
+use std::collections::HashMap;
+use std::hash::Hash;
+
+use crate::forest::{Forest, Key};
+use crate::{Token, common_prefix};
+
+/// Index entries and allocations, so that the size bound also holds for many small records.
+const OVERHEAD_BYTES: usize = 512;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Record {
+    pub id: String,
+    pub scope: Vec<u8>,
+    pub history: Vec<u8>,
+    pub parent: Option<String>,
+    pub shared: usize,
+    pub own: Vec<Token>,
+    pub aliases: Vec<String>,
+    pub payload: Vec<u8>,
+}
+
+impl Record {
+    fn length(&self) -> usize {
+        self.shared + self.own.len()
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        let aliases: usize = self.aliases.iter().map(String::len).sum();
+        OVERHEAD_BYTES + size_of_val(&self.own[..]) + aliases + self.payload.len()
+    }
+}
+
+#[derive(Default)]
+pub struct Records {
+    forest: Forest<Record>,
+    by_id: HashMap<String, Key>,
+    by_alias: HashMap<String, Vec<Key>>,
+    by_history: HashMap<Vec<u8>, Vec<Key>>,
+}
+
+impl Records {
+    pub fn size_bytes(&self) -> usize {
+        self.forest.size_bytes()
+    }
+
+    /// How many leading `tokens` a child of the record `id` need not hold.
+    pub fn shared_with(&self, id: &str, tokens: &[Token]) -> usize {
+        let Some(&key) = self.by_id.get(id) else {
+            return 0;
+        };
+        let mut shared = 0;
+        for piece in self.pieces(key) {
+            let matched = common_prefix(piece, &tokens[shared..]);
+            shared += matched;
+            if matched < piece.len() {
+                break;
+            }
+        }
+        shared
+    }
+
+    /// False if the id is taken, or the record leans on tokens that no parent has.
+    pub fn insert(&mut self, record: Record) -> bool {
+        let parent = (record.parent.as_ref()).and_then(|id| self.by_id.get(id).copied());
+        let available = parent.map_or(0, |key| self.record(key).length());
+        if record.shared > available || self.by_id.contains_key(&record.id) {
+            return false;
+        }
+        let size_bytes = record.size_bytes();
+        let key = self.forest.insert(record, parent, size_bytes);
+        let record = self.forest.get(key).expect("just inserted");
+        self.by_id.insert(record.id.clone(), key);
+        let siblings = self.by_history.entry(record.history.clone()).or_default();
+        siblings.push(key);
+        for alias in &record.aliases {
+            self.by_alias.entry(alias.clone()).or_default().push(key);
+        }
+        true
+    }
+
+    /// The records made under a history, newest first.
+    pub fn under(&self, history: &[u8]) -> impl Iterator<Item = &Record> {
+        let keys = self.by_history.get(history).into_iter().flatten();
+        keys.rev().map(|&key| self.record(key))
+    }
+
+    /// The record of `scope` with that id, or else the newest with that alias.
+    pub fn named(&self, scope: &[u8], name: &str) -> Option<&Record> {
+        let aliased = self.by_alias.get(name).into_iter().flatten().rev();
+        let keys = self.by_id.get(name).into_iter().chain(aliased);
+        keys.map(|&key| self.record(key))
+            .find(|record| record.scope == scope)
+    }
+
+    /// The whole sequence of a record, which counts as a use.
+    pub fn tokens(&mut self, id: &str) -> Option<Vec<Token>> {
+        let key = *self.by_id.get(id)?;
+        self.forest.touch(key);
+        Some(self.pieces(key).concat())
+    }
+
+    /// Evicts leaves, least recently used first, down to the bound. Returns their ids.
+    pub fn shrink_to(&mut self, bound_bytes: usize) -> Vec<String> {
+        let mut evicted = Vec::new();
+        while self.size_bytes() > bound_bytes
+            && let Some(key) = self.forest.oldest_leaf()
+            && let Some(record) = self.forest.remove(key)
+        {
+            self.by_id.remove(&record.id);
+            unlist(&mut self.by_history, &record.history, key);
+            for alias in &record.aliases {
+                unlist(&mut self.by_alias, alias, key);
+            }
+            evicted.push(record.id);
+        }
+        evicted
+    }
+
+    fn record(&self, key: Key) -> &Record {
+        self.forest.get(key).expect("indexed records are present")
+    }
+
+    /// The slices that make up a record's sequence, in order.
+    fn pieces(&self, mut key: Key) -> Vec<&[Token]> {
+        let mut pieces = Vec::new();
+        let mut missing = self.record(key).length();
+        loop {
+            let record = self.record(key);
+            if record.shared < missing {
+                pieces.push(&record.own[..missing - record.shared]);
+                missing = record.shared;
+            }
+            if missing == 0 {
+                pieces.reverse();
+                return pieces;
+            }
+            key = self.forest.parent(key).expect("parents outlive children");
+        }
+    }
+}
+
+fn unlist<K: Eq + Hash>(index: &mut HashMap<K, Vec<Key>>, name: &K, key: Key) {
+    if let Some(keys) = index.get_mut(name) {
+        keys.retain(|&listed| listed != key);
+        if keys.is_empty() {
+            index.remove(name);
+        }
+    }
+}

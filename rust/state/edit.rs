@@ -1,0 +1,173 @@
+//! Adding items to the trie and taking them out.
+
+use super::{Item, ItemId, Kinds, Layout, Role, Shape, StateIndex};
+use crate::Token;
+use crate::trie::NodeId;
+
+impl StateIndex {
+    /// Adds a layer for the tokens not yet held. Its blob begins at `start`.
+    /// `None` if that leaves a gap or adds nothing. The item is in no tier until it is given a size.
+    pub fn add_layer(&mut self, scope: &[u8], tokens: &[Token], start: usize) -> Option<ItemId> {
+        let held = self.held(scope, tokens);
+        if self.layout == Layout::Whole || start > held || held == tokens.len() {
+            return None;
+        }
+        let node = self.extend(scope, tokens, held);
+        let shape = Shape::Layer {
+            start: held,
+            load: 0,
+        };
+        let id = self.new_item(shape, node);
+        self.trie[node].payload.layer = Some(id);
+        self.change_load(self.trie[node].parent(), 1);
+        self.touch_path(node);
+        Some(id)
+    }
+
+    /// Adds a checkpoint at the end of `tokens`. `None` if its layers are missing or one is there.
+    pub fn add_checkpoint(
+        &mut self,
+        scope: &[u8],
+        tokens: &[Token],
+        kinds: Kinds,
+    ) -> Option<ItemId> {
+        let held = self.held(scope, tokens);
+        let supported = match self.layout {
+            Layout::Layers => false,
+            Layout::LayersAndCheckpoints => held == tokens.len(),
+            Layout::Whole => true,
+        };
+        if !supported || tokens.is_empty() {
+            return None;
+        }
+        let node = self.extend(scope, tokens, held);
+        if self.trie[node].payload.checkpoint.is_some() {
+            return None;
+        }
+        let position = tokens.len();
+        let id = self.new_item(Shape::Checkpoint(Role::Tip { position }), node);
+        self.trie[node].payload.checkpoint = Some(id);
+        self.change_load(Some(node), 1);
+        self.mark(id, kinds);
+        Some(id)
+    }
+
+    /// Says how much of RAM the item takes; `None` if it is not there.
+    pub fn set_ram_bytes(&mut self, id: ItemId, bytes: Option<u64>) {
+        self.items.update(id, |item| item.ram_bytes = bytes);
+    }
+
+    /// Says how large the item's file is; `None` if it has none.
+    pub fn set_disk_bytes(&mut self, id: ItemId, bytes: Option<u64>) {
+        self.items.update(id, |item| item.disk_bytes = bytes);
+    }
+
+    /// Removes an item and all that rests on it. Returns what was removed.
+    pub fn remove(&mut self, id: ItemId) -> Vec<ItemId> {
+        match self.items.get(id).map(|item| item.shape) {
+            Some(Shape::Layer { .. }) => self.remove_layer(id),
+            Some(Shape::Checkpoint(_)) => {
+                self.remove_checkpoint(id);
+                vec![id]
+            }
+            None => Vec::new(),
+        }
+    }
+
+    fn remove_checkpoint(&mut self, id: ItemId) {
+        let node = self.items[id].node;
+        self.trie[node].payload.checkpoint = None;
+        self.close_gap(id);
+        self.items.remove(id);
+        self.change_load(Some(node), -1);
+        self.prune(node);
+    }
+
+    fn remove_layer(&mut self, id: ItemId) -> Vec<ItemId> {
+        let first = (self.trie.ancestry(self.items[id].node))
+            .take_while(|&node| self.trie[node].payload.layer == Some(id))
+            .last()
+            .expect("a layer owns the edge at its end");
+        let base = self.trie[first].parent().expect("a root has no layer");
+        let mut removed = Vec::new();
+        for node in self.trie.subtree(first).into_iter().rev() {
+            let slot = &self.trie[node].payload;
+            let ids = [slot.checkpoint, slot.layer].into_iter().flatten();
+            removed.extend(ids.filter(|&id| self.items.remove(id).is_some()));
+            self.trie.remove_leaf(node);
+        }
+        self.change_load(Some(base), -1);
+        self.prune(base);
+        removed
+    }
+
+    /// Drops the nodes that lead to no state any more, and heals a cut that lost its reason.
+    fn prune(&mut self, mut id: NodeId) {
+        loop {
+            let node = &self.trie[id];
+            let (slot, parent) = (&node.payload, node.parent());
+            if slot.checkpoint.is_some() || node.children().len() > 1 {
+                return;
+            }
+            let only_child = node.children().next();
+            if let Some(child) = only_child {
+                let same_layer = self.trie[child].payload.layer == slot.layer;
+                if parent.is_some() && same_layer && slot.kinds == Kinds::default() {
+                    let (newly_forked, left_behind) = (slot.newly_forked, slot.left_behind);
+                    let heir = &mut self.trie[child].payload;
+                    (heir.newly_forked, heir.left_behind) = (newly_forked, left_behind);
+                    self.trie.merge_into_child(id);
+                }
+                return;
+            }
+            if slot.layer.is_some() {
+                return;
+            }
+            self.trie.remove_leaf(id);
+            match parent {
+                Some(parent) => id = parent,
+                None => return,
+            }
+        }
+    }
+
+    fn change_load(&mut self, node: Option<NodeId>, change: isize) {
+        let Some(layer) = node.and_then(|node| self.trie[node].payload.layer) else {
+            return;
+        };
+        let needs_checkpoint = self.layout != Layout::Layers;
+        self.items.update(layer, |item| {
+            if let Shape::Layer { load, .. } = &mut item.shape {
+                *load = load.strict_add_signed(change);
+                if *load == 0 && needs_checkpoint {
+                    // Nothing can be restored from it, so it has no credit.
+                    item.expiry = item.used;
+                }
+            }
+        });
+    }
+
+    fn extend(&mut self, scope: &[u8], tokens: &[Token], held: usize) -> NodeId {
+        let node = self.trie.insert(scope, tokens);
+        if held < tokens.len() {
+            let parent = self.trie[node].parent().expect("a new leaf has a parent");
+            self.trie[node].payload.newly_forked = self.trie[parent].children().len() > 1;
+        }
+        node
+    }
+
+    fn held(&self, scope: &[u8], tokens: &[Token]) -> usize {
+        (self.trie.reach(scope, tokens)).map_or(0, |reach| reach.matched)
+    }
+
+    fn new_item(&mut self, shape: Shape, node: NodeId) -> ItemId {
+        self.items.insert(Item {
+            shape,
+            node,
+            ram_bytes: None,
+            disk_bytes: None,
+            used: 0,
+            expiry: 0,
+        })
+    }
+}
