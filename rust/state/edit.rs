@@ -151,7 +151,8 @@ impl StateIndex {
         let node = self.trie.insert(scope, tokens);
         if held < tokens.len() {
             let parent = self.trie[node].parent().expect("a new leaf has a parent");
-            self.trie[node].payload.newly_forked = self.trie[parent].children().len() > 1;
+            let has_siblings = self.trie[parent].children().len() > 1;
+            self.trie[node].payload.newly_forked = has_siblings;
         }
         node
     }
