@@ -1,0 +1,61 @@
+"""Escaping, on real vocabularies."""
+
+import random
+
+import pytest
+
+from strata.engine import load_vocabulary
+from strata.prompt.tokenizer import PromptTokenizer
+from tests.support.assets import vocabulary_path
+
+FRAMES = {
+    "qwen35": ("<|im_start|>user\n", "<|im_end|>\n"),
+    "llama-spm": ("<s>[INST] ", " [/INST]</s>"),
+    "llama-bpe": ("<|start_header_id|>user<|end_header_id|>\n\n", "<|eot_id|>"),
+    "gemma-4": ("<|turn>user\n", "<turn|>\n"),
+    "phi-3": ("<|user|>\n", "<|end|>\n"),
+}
+
+
+@pytest.fixture(scope="module", params=FRAMES)
+def setting(request):
+    vocabulary, (head, tail) = (
+        load_vocabulary(vocabulary_path(request.param)),
+        FRAMES[request.param],
+    )
+    return vocabulary, PromptTokenizer(vocabulary, ["</think>"], head + tail), head, tail
+
+
+def texts(pieces, count=100):
+    rng = random.Random(0)
+    return ["".join(rng.choices(pieces, k=rng.randint(1, 12))) for _ in range(count)]
+
+
+@pytest.mark.parametrize("cache_scope", [None, b"scope"])
+def test_ordinary_text_gets_the_ids_of_one_whole_tokenization(setting, cache_scope):
+    vocabulary, tokenizer, head, tail = setting
+    for text in texts(["a", " the", "\n", "    ", "<b>", "é", "🦀", "12", "<", "|"]):
+        escaped = f"{head}{tokenizer.flag(tokenizer.escape(text))}{tail}" * 2
+        encoded = tokenizer.encode(escaped, mid_text=False, cache_scope=cache_scope)
+        assert encoded.tokens.tolist() == vocabulary.tokenize(f"{head}{text}{tail}" * 2).tolist()
+
+
+def test_markers_stay_text_and_gain_no_space(setting):
+    vocabulary, tokenizer, _, _ = setting
+    control = set(vocabulary.control_tokens.values())
+    markers = sorted(vocabulary.control_tokens)[:20]
+    for text in texts([*markers, "</think>", "<", ">", "a", " b"]):
+        tokens = tokenizer.encode(tokenizer.escape(text), mid_text=True).tokens.tolist()
+        assert control.isdisjoint(tokens)
+        assert b"</think>" not in map(vocabulary.piece, tokens)
+        assert b"".join(map(vocabulary.piece, tokens)).decode() == text
+
+
+def test_a_flag_lies_where_no_other_message_would_differ(setting):
+    vocabulary, tokenizer, head, tail = setting
+    before = f"{head}Earlier.{tail}{head}"
+    encoded = tokenizer.encode(f"{before}{tokenizer.flag('?')}{tail}", mid_text=False)
+    [flag] = encoded.flags
+    assert flag >= len(vocabulary.tokenize(before)) - 4
+    for text in texts(["a", " the", "\n", "<", "🦀"]):
+        assert vocabulary.tokenize(before + text)[:flag].tolist() == encoded.tokens[:flag].tolist()
