@@ -102,7 +102,7 @@ class Tokenizer:
         params = llama_cpp.llama_model_default_params()
         params.vocab_only = True
         # An entry with an empty key ends the list.
-        overrides = (llama_cpp.llama_model_kv_override * 2)()
+        overrides: Any = (llama_cpp.llama_model_kv_override * 2)()
         if not space_prefix:
             overrides[0].key = b"tokenizer.ggml.add_space_prefix"
             overrides[0].tag = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_BOOL
@@ -266,16 +266,19 @@ class Context:
         row: Any = llama_cpp.llama_get_logits_ith(self._handle, index)
         if not row:
             raise EngineError(f"llama.cpp gave no logits: {_reason()}")
-        return np.frombuffer(self._row.from_address(ctypes.addressof(row.contents)), np.float32)
+        logits = np.frombuffer(self._row.from_address(ctypes.addressof(row.contents)), np.float32)
+        # The row may be saved with a checkpoint after a driver has seen it.
+        logits.flags.writeable = False
+        return logits
 
-    def remove(self, sequence: int, start: int = 0, end: int = -1) -> bool:
-        return llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, end)
+    def remove(self, sequence: int, start: int = 0) -> bool:
+        return bool(llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, -1))
 
     def share(self, source: int, target: int, start: int, end: int) -> None:
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, start, end)
 
     def last_position(self, sequence: int) -> int:
-        return llama_cpp.llama_memory_seq_pos_max(self._memory, sequence)
+        return int(llama_cpp.llama_memory_seq_pos_max(self._memory, sequence))
 
     def get_state(self, sequence: int, *, partial: bool) -> NDArray[np.uint8]:
         flags = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0

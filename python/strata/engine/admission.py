@@ -1,0 +1,85 @@
+"""Which waiting job may start now."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from strata.engine.cache import Start, StateCache
+from strata.engine.checkpoints import NEAR_TOKENS, CheckpointPolicy
+from strata.engine.sequences import LiveSequences
+from strata.engine.task import Run, Task
+from strata.store import CheckpointKind
+from strata.vocabulary import common_prefix
+
+MAX_READ_AHEADS = 16
+# Room for each reply to grow, so that a job is not parked as soon as it has started.
+_HEADROOM_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Candidate:
+    task: Task
+    start: Start
+
+
+class Admission:
+    """The queue: jobs in order of arrival, and then read-aheads once the model is free."""
+
+    def __init__(self, cache: StateCache, live: LiveSequences, policy: CheckpointPolicy) -> None:
+        self._cache, self._live, self._policy = cache, live, policy
+        self.jobs: list[Task] = []
+        self.read_aheads: list[Task] = []
+
+    def line_of(self, task: Task) -> list[Task]:
+        return self.read_aheads if task.job.read_ahead else self.jobs
+
+    def next(self, running: Sequence[Run]) -> Candidate | None:
+        for task in self.jobs if self.jobs or running else self.read_aheads:
+            job = task.job
+            start = self._cache.find(job.scope, task.tokens, needs_logits=not job.read_ahead)
+            if any(self._follows(task, start, leader) for leader in running):
+                continue
+            # Nothing overtakes a job that waits for room, or a large one might never get it.
+            return Candidate(task, start) if self._fits(task, start, running) else None
+        return None
+
+    def needless_read_aheads(self, arrived: Task, running: Sequence[Run]) -> list[Task]:
+        """Those whose conversation has moved on, or that `arrived` pushes out of the queue."""
+        if not arrived.job.read_ahead:
+            return [task for task in self.read_aheads if _is_overtaken(task, arrived)]
+        others = self.jobs + [run.task for run in running]
+        if any(_is_overtaken(arrived, other) for other in others):
+            return [arrived]
+        return self.read_aheads[:-MAX_READ_AHEADS]
+
+    def _fits(self, task: Task, start: Start, running: Sequence[Run]) -> bool:
+        if not running:
+            return True
+        capacity = self._live.capacity_tokens
+        promised = self._live.busy_cells(start.base) + sum(run.pending_tokens for run in running)
+        headroom = min(_HEADROOM_TOKENS, capacity // 32) * (len(running) + 1)
+        return promised + len(task.tokens) - start.kept_tokens + headroom <= capacity
+
+    def _follows(self, task: Task, start: Start, leader: Run) -> bool:
+        """Whether to wait for a prefix that `leader` is reading. If so, it will save it."""
+        job = leader.task.job
+        if job.scope != task.job.scope or leader.task.is_replying or not self._policy.saves(job):
+            return False
+        shared = common_prefix(job.prompt, task.tokens)
+        # Only the end of a prompt is saved with its logits.
+        if shared == len(task.tokens) < len(job.prompt):
+            shared -= 1
+        if self._cache.has_checkpoints:
+            shared = leader.stops.near(shared)
+        if shared <= start.position + NEAR_TOKENS or shared <= leader.position:
+            return False
+        if self._cache.has_checkpoints:
+            leader.stops.add(shared, CheckpointKind.BRANCH)
+        return True
+
+
+def _is_overtaken(read_ahead: Task, job: Task) -> bool:
+    if read_ahead.job.scope != job.job.scope:
+        return False
+    shared = common_prefix(read_ahead.tokens, job.tokens)
+    has_read = read_ahead.began_at is not None and read_ahead.progress > read_ahead.began_at
+    return shared == len(read_ahead.tokens) or (has_read and shared >= read_ahead.progress)

@@ -1,0 +1,49 @@
+"""Which tokens go into the next batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from strata.engine.binding import Span
+from strata.engine.task import Run
+
+# With flash attention a CPU reads a shorter batch at half the speed.
+_FAST_BATCH_TOKENS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    run: Run
+    end: int
+
+    def span(self) -> Span:
+        run, task = self.run, self.run.task
+        wants_logits = self.end == len(task.tokens) and not task.job.read_ahead
+        return Span(
+            run.sequence.id, run.position, task.tokens[run.position : self.end], wants_logits
+        )
+
+
+def compose(runs: Sequence[Run], batch_tokens: int) -> list[Chunk]:
+    """Replies and tool rounds go in whole. Long reads take turns in the room that is left."""
+    chunks, long_reads, room = [], [], batch_tokens
+    for run in sorted(runs, key=lambda run: (run.pending_tokens > 1, run.last_batch)):
+        if run.pending_tokens > batch_tokens // 2 or run.task.job.read_ahead:
+            long_reads.append(run)
+        elif (count := run.next_stop - run.position) <= room:
+            chunks.append(Chunk(run, run.next_stop))
+            room -= count
+
+    if long_reads:
+        run = long_reads[0]
+        # Whoever shares the batch waits for all of it, and so does a request that interrupts a
+        # read-ahead.
+        if chunks or run.task.job.read_ahead:
+            room = min(room, max(batch_tokens // 4, _FAST_BATCH_TOKENS))
+        count = run.next_stop - run.position
+        if count > room >= 2 * _FAST_BATCH_TOKENS:
+            room = min(room, count - _FAST_BATCH_TOKENS)
+        if room:
+            chunks.append(Chunk(run, run.position + min(count, room)))
+
+    # llama.cpp evaluates recurrent sequences together only while their ids rise.
+    return sorted(chunks, key=lambda chunk: chunk.run.sequence.id)

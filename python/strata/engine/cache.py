@@ -1,0 +1,138 @@
+"""Moving state between live sequences and the store. A loss here costs time and nothing else."""
+
+import logging
+from dataclasses import dataclass
+
+from strata.engine.memory import LAYER_TOKENS, Memory
+from strata.engine.sequences import LiveSequence, LiveSequences, Overlap
+from strata.errors import EngineError
+from strata.store import CheckpointKind, Layout, Restore, StateStore
+from strata.vocabulary import Logits, Tokens
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    """The deepest position at which a job can begin, and where its state comes from.
+
+    0 ------- base.tokens ------- position ------- held_tokens ------- end of the prompt
+         live        from the store       no checkpoint           never seen
+    """
+
+    position: int = 0
+    held_tokens: int = 0
+    base: Overlap | None = None
+
+    @property
+    def kept_tokens(self) -> int:
+        return self.base.tokens if self.base else 0
+
+
+@dataclass(frozen=True)
+class Resumed:
+    sequence: LiveSequence
+    # The row that follows the sequence, if the store had it.
+    logits: Logits | None
+
+
+class StateCache:
+    def __init__(
+        self, memory: Memory, live: LiveSequences, store: StateStore, *, enabled: bool
+    ) -> None:
+        self._memory, self._live, self.store = memory, live, store
+        self.enabled = enabled
+        self.has_checkpoints = memory.layout is not Layout.LAYERS
+
+    def find(self, scope: bytes, tokens: Tokens, *, needs_logits: bool) -> Start:
+        if not self.enabled:
+            return Start()
+        match = self.store.match(scope, tokens)
+        overlaps = self._live.overlaps(scope, tokens)
+        held = max([match.held_tokens, *(overlap.tokens for overlap in overlaps)])
+        # Without a stored row, the last token has to be read for its logits.
+        limit = len(tokens) - needs_logits
+        if match.position > limit and not match.has_logits:
+            match = self.store.match(scope, tokens[:limit])
+
+        usable = [o for o in overlaps if self._memory.can_fork or not o.sequence.busy]
+        position = max([match.position, *(self._reach(overlap, limit) for overlap in usable)])
+        bases = [Overlap(overlap.sequence, min(overlap.tokens, position)) for overlap in usable]
+        if self._memory.layout is Layout.WHOLE:
+            bases = [base for base in bases if self._is_ready(base, position)]
+        base = max(
+            (base for base in bases if base.tokens),
+            key=lambda base: (base.tokens, self._is_ready(base, position), not base.sequence.busy),
+            default=None,
+        )
+        return Start(position, held, base)
+
+    def _reach(self, overlap: Overlap, limit: int) -> int:
+        """How far a live sequence gets a job without the store."""
+        reach = min(overlap.tokens, limit)
+        return reach if self._is_ready(Overlap(overlap.sequence, reach), reach) else 0
+
+    def _is_ready(self, base: Overlap, position: int) -> bool:
+        is_at_tip = not base.sequence.busy and len(base.sequence.tokens) == position
+        return base.tokens == position and (is_at_tip or not self.has_checkpoints)
+
+    def resume(
+        self, scope: bytes, tokens: Tokens, start: Start, *, needs_logits: bool
+    ) -> Resumed | None:
+        """Make a sequence live at `start`. None if that state was lost: find another."""
+        position = start.position
+        is_ready = self._is_ready(start.base, position) if start.base else position == 0
+        restore = None
+        if not is_ready or (needs_logits and position == len(tokens)):
+            restore = self.store.load(scope, tokens, position, start.kept_tokens)
+            if restore is None:
+                return None
+        sequence = self._live.take(scope, start.base)
+        self._live.make_room(position - start.kept_tokens)
+        if restore and not is_ready and not self._restore(sequence, restore, position):
+            self.store.discard(scope, tokens, position)
+            return None
+        self._live.extend(sequence, tokens[:position])
+        return Resumed(sequence, restore.logits if restore and position == len(tokens) else None)
+
+    def _restore(self, sequence: LiveSequence, restore: Restore, position: int) -> bool:
+        try:
+            self._memory.restore(sequence.id, restore.layers, restore.checkpoint)
+            if self._memory.context.last_position(sequence.id) != position - 1:
+                raise EngineError("it ends at another position")
+        except EngineError as error:
+            log.warning("dropping the saved state of %d tokens: %s", position, error)
+            self._live.clear(sequence)
+            return False
+        return True
+
+    def save(
+        self, sequence: LiveSequence, kind: CheckpointKind, logits: Logits | None = None
+    ) -> bool:
+        """Add what the store lacks to restore the sequence as it is. False if it could not."""
+        scope, tokens = sequence.scope, sequence.tokens
+        try:
+            match = self.store.match(scope, tokens)
+            if match.position == len(tokens) and (logits is None or match.has_logits):
+                return not self.has_checkpoints or self.store.mark(scope, tokens, kind)
+            has_layers = self._memory.layout is not Layout.WHOLE
+            if has_layers and not self._save_layers(sequence, match.held_tokens):
+                return False
+            if self.has_checkpoints:
+                blob = self._memory.checkpoint(sequence.id)
+                self.store.add_checkpoint(scope, tokens, blob, kind, logits)
+        except (EngineError, MemoryError) as error:
+            log.warning("could not save the state of %d tokens: %r", len(tokens), error)
+            return False
+        return self.store.match(scope, tokens).position == len(tokens)
+
+    def _save_layers(self, sequence: LiveSequence, held_tokens: int) -> bool:
+        scope, tokens = sequence.scope, sequence.tokens
+        for start in range(held_tokens, len(tokens), LAYER_TOKENS):
+            prefix = tokens[: start + LAYER_TOKENS]
+            blob = self._memory.cut(sequence.id, start, len(prefix))
+            self.store.add_layer(scope, prefix, start, blob)
+            # A full store turns it away, and would turn away the rest of the context too.
+            if self.store.match(scope, prefix).held_tokens < len(prefix):
+                return False
+        return True

@@ -1,0 +1,123 @@
+"""Does restored state give the logits of an uninterrupted run, on this model and hardware?"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from strata.engine.binding import Span
+from strata.engine.memory import Memory
+from strata.errors import EngineError
+from strata.store import Blob, Layer, Layout
+from strata.vocabulary import Logits, Tokens
+
+# The same batches in the same cells give the same logits, and wrong state moves one by 0.04 or
+# more.
+TOLERANCE = 0.01
+_TAIL_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    # The largest difference in any logit.
+    error: float
+
+
+@dataclass(frozen=True)
+class Findings:
+    trials: tuple[Trial, ...]
+    tolerance: float
+    token_bytes: int
+    checkpoint_bytes: int
+
+    @property
+    def failures(self) -> list[Trial]:
+        # Written so that a NaN fails.
+        return [trial for trial in self.trials if not trial.error <= self.tolerance]
+
+
+@dataclass(frozen=True)
+class _Saved:
+    """One part of the uninterrupted run, and the state after it."""
+
+    layer: Layer | None
+    checkpoint: Blob | None
+
+
+def check_restores(memory: Memory, vocabulary_size: int, part_tokens: int) -> Findings:
+    """Read two parts and a short tail, then reach the same logits in each way the engine does.
+
+    |-- first --|-- second --|- tail -|
+                ^ roll back  ^ restore, fork
+    """
+    total = 2 * part_tokens + _TAIL_TOKENS
+    tokens = np.random.default_rng(0).integers(vocabulary_size, size=total, dtype=np.int32)
+    first, second = part_tokens, 2 * part_tokens
+    errors: dict[str, float] = {}
+
+    def compare(name: str, sequence: int, *ends: int) -> None:
+        errors[name] = float(np.abs(_read(memory, sequence, tokens, ends) - expected).max())
+
+    with _emptied(memory):
+        saved = [_read_and_save(memory, tokens, *part) for part in ((0, first), (first, second))]
+        layers = [part.layer for part in saved if part.layer]
+        expected = _read(memory, 0, tokens, (second, total))
+
+        memory.truncate(0, first if layers else 0)
+        memory.restore(0, (), saved[0].checkpoint)
+        compare("roll back", 0, first, second, total)
+
+        memory.truncate(0, 0)
+        memory.restore(0, layers, saved[1].checkpoint)
+        compare("restore", 0, second, total)
+
+        if memory.can_fork and memory.sequences > 1:
+            memory.fork(0, 1, second)
+            memory.truncate(0, 0)
+            memory.restore(1, (), saved[1].checkpoint)
+            compare("fork", 1, second, total)
+
+    tolerance = TOLERANCE
+    if 0 < memory.window_tokens < total:
+        # A restored window lies in other cells, so its sums are rounded in another order. Other
+        # batches show how much that can matter here.
+        with _emptied(memory):
+            other = _read(memory, 0, tokens, (0, first // 3, total - 1, total))
+        tolerance = max(tolerance, 2 * float(np.abs(other - expected).max()))
+
+    sizes = [0 if part.checkpoint is None else len(part.checkpoint) for part in saved]
+    growth = len(layers[1].blob) if layers else sizes[1] - sizes[0]
+    trials = tuple(Trial(name, error) for name, error in errors.items())
+    return Findings(trials, tolerance, growth // part_tokens, sizes[1])
+
+
+@contextmanager
+def _emptied(memory: Memory) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for sequence in range(memory.sequences):
+            memory.truncate(sequence, 0)
+
+
+def _read_and_save(memory: Memory, tokens: Tokens, start: int, end: int) -> _Saved:
+    _read(memory, 0, tokens, (start, end))
+    return _Saved(
+        None if memory.layout is Layout.WHOLE else Layer(start, end, memory.cut(0, start, end)),
+        None if memory.layout is Layout.LAYERS else memory.checkpoint(0),
+    )
+
+
+def _read(memory: Memory, sequence: int, tokens: Tokens, bounds: Sequence[int]) -> Logits:
+    """Evaluate from the first bound to the last, starting a new batch at each."""
+    position, row = bounds[0], None
+    for bound in bounds[1:]:
+        while position < bound:
+            end = min(bound, position + memory.context.options.batch_tokens)
+            [row] = memory.context.decode([Span(sequence, position, tokens[position:end], True)])
+            position = end
+    if row is None:
+        raise EngineError("the check read no tokens")
+    return row.copy()

@@ -1,0 +1,138 @@
+"""The thread that owns the llama.cpp context, and the door to it from all others."""
+
+import logging
+import threading
+from dataclasses import dataclass
+
+from strata.engine.cache import StateCache
+from strata.engine.job import Job
+from strata.engine.model import Model
+from strata.engine.scheduler import Scheduler
+from strata.engine.sequences import LiveSequences
+from strata.engine.startup import open_memory, reuses_state, state_fingerprint
+from strata.engine.task import Task
+from strata.errors import EngineError, OverloadedError, StrataError
+from strata.settings import Settings
+from strata.store import StateStore, StoreStats
+
+log = logging.getLogger(__name__)
+
+IDLE_SECONDS = 5.0
+_CLOSING = "the server is shutting down"
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """Read-aheads count as neither queued nor running."""
+
+    queued: int
+    running: int
+    store: StoreStats
+
+
+class Engine:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self._context_tokens = model.context_tokens
+        self._max_jobs = settings.parallel + settings.max_queue
+        self.memory = memory = open_memory(model, settings)
+        self._store = StateStore(memory.layout, state_fingerprint(model, memory), settings)
+        reuses = reuses_state(settings)
+        self._live = live = LiveSequences(memory, model.context_tokens, may_move=reuses)
+        cache = StateCache(memory, live, self._store, enabled=reuses)
+        self._scheduler = Scheduler(memory.context, live, cache, settings, self._end)
+
+        # Guards the four fields below. Never held while a driver is called, which may submit.
+        self._changed = threading.Condition()
+        self._inbox: list[Task] = []
+        self._jobs = 0
+        self._is_idle = True
+        self._is_closing = False
+        self._thread = threading.Thread(target=self._serve, name="strata-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job) -> None:
+        task = Task(job, self._context_tokens)
+        with self._changed:
+            if self._is_closing:
+                raise OverloadedError(_CLOSING)
+            if not job.read_ahead:
+                if self._jobs >= self._max_jobs:
+                    raise OverloadedError("too many requests are waiting; try again shortly")
+                self._jobs += 1
+            self._inbox.append(task)
+            self._is_idle = False
+            self._changed.notify_all()
+
+    def cancel(self, job: Job) -> None:
+        """End the job before the next batch. What it has read is kept."""
+        job.cancelled = True
+
+    def wait_idle(self) -> None:
+        """Block until no job is queued or running, and the last one's state is saved."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_idle)
+
+    def stats(self) -> EngineStats:
+        running = self._scheduler.running_jobs
+        return EngineStats(max(self._jobs - running, 0), running, self._store.stats())
+
+    def close(self) -> None:
+        """End every job, save its state and write the store to disk."""
+        with self._changed:
+            self._is_closing = True
+            self._changed.notify_all()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        try:
+            while self._wait_for_work():
+                self._work()
+            self._take_inbox()
+            self._scheduler.end_all(OverloadedError(_CLOSING), keep_state=True)
+        finally:
+            self._store.close()
+            self.memory.context.close()
+            with self._changed:
+                self._is_idle = self._is_closing = True
+                self._changed.notify_all()
+
+    def _wait_for_work(self) -> bool:
+        """False once the engine is closing."""
+        if not self._wait(IDLE_SECONDS):
+            self._store.idle()
+            self._wait(None)
+            self._store.busy()
+        return not self._is_closing
+
+    def _wait(self, seconds: float | None) -> bool:
+        with self._changed:
+            if not self._inbox:
+                self._is_idle = True
+                self._changed.notify_all()
+            return self._changed.wait_for(lambda: bool(self._inbox) or self._is_closing, seconds)
+
+    def _work(self) -> None:
+        try:
+            while not self._is_closing and (self._inbox or self._scheduler.has_work):
+                self._take_inbox()
+                self._scheduler.step()
+        except Exception as error:
+            # Nothing is known about what is live now, so start again from the store.
+            log.exception("the engine failed")
+            self._scheduler.end_all(EngineError(f"the engine failed: {error!r}"), keep_state=False)
+            self._live.clear_all()
+
+    def _take_inbox(self) -> None:
+        while self._inbox:
+            with self._changed:
+                task = self._inbox.pop(0)
+            self._scheduler.add(task)
+
+    def _end(self, job: Job, error: StrataError | None) -> None:
+        if not job.read_ahead:
+            with self._changed:
+                self._jobs -= 1
+        try:
+            job.driver.ended(error)
+        except Exception:
+            log.exception("a request failed as it ended")

@@ -1,0 +1,96 @@
+"""What can be done to a sequence's state: checkpoint, cut, truncate, fork and restore.
+
+The context has one spare sequence, which is empty between calls. Layers pass through it, because
+llama.cpp saves and loads only whole sequences.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from strata.engine.binding import Context, Span
+from strata.engine.model import MemoryKind, Model
+from strata.errors import EngineError
+from strata.store import Blob, Layer, Layout
+
+# Layers are cut no longer than this, so that loading part of one needs only so many spare cells.
+LAYER_TOKENS = 2048
+
+
+class Memory:
+    def __init__(self, model: Model, context: Context, *, whole: bool) -> None:
+        self.context, self.kind = context, model.memory_kind
+        self.window_tokens = model.weights.window_tokens
+        self.sequences = self._spare = context.options.sequences - 1
+        self.layout = Layout.WHOLE
+        self._no_state: Blob | None = None
+        self._tiny_window: Blob | None = None
+        if not whole:
+            self._probe()
+        # A fork shares its prefix but needs a window of its own, and windows have a cache apart
+        # which is no larger than the context.
+        windows = self.window_tokens * context.options.sequences + context.options.batch_tokens
+        windows_fit = self._tiny_window is None or windows <= context.options.cells
+        self.can_fork = self.layout is not Layout.WHOLE and windows_fit
+
+    def _probe(self) -> None:
+        """Learn whether any state cannot roll back, and save what it takes to strip that off."""
+        context, spare = self.context, self._spare
+        if self.kind is MemoryKind.HYBRID:
+            self._no_state = context.get_state(spare, partial=True)
+        context.decode([Span(spare, 0, np.zeros(1, np.int32), wants_logits=True)])
+        partial = context.get_state(spare, partial=True)
+        # A plain attention cache ignores the request for a part.
+        is_plain = len(partial) == len(context.get_state(spare, partial=False))
+        context.remove(spare)
+        self.layout = Layout.LAYERS if is_plain else Layout.LAYERS_AND_CHECKPOINTS
+        if self.window_tokens and not is_plain:
+            self._tiny_window = partial
+
+    def checkpoint(self, sequence: int) -> Blob:
+        """The state that cannot be rolled back; all of it where there are no layers."""
+        return self.context.get_state(sequence, partial=self.layout is not Layout.WHOLE)
+
+    def cut(self, sequence: int, start: int, end: int) -> Blob:
+        """The attention state of `[start, end)`."""
+        try:
+            self.context.share(sequence, self._spare, start, end)
+            # Loading an empty window clears nothing, so one of a single token takes its place.
+            if self._tiny_window is not None:
+                self.context.set_state(self._spare, self._tiny_window, partial=True)
+            self._strip_recurrent_state(self._spare)
+            return self.context.get_state(self._spare, partial=False)
+        finally:
+            self.context.remove(self._spare)
+
+    def truncate(self, sequence: int, position: int) -> None:
+        """Keep the layers below `position`. Only a checkpoint makes the sequence whole again."""
+        if position:
+            self._strip_recurrent_state(sequence)
+        if not self.context.remove(sequence, position):
+            raise EngineError(f"llama.cpp could not cut a sequence back to {position} tokens")
+
+    def fork(self, source: int, target: int, position: int) -> None:
+        """Give an empty `target` the layers below `position`, without a copy."""
+        self.context.share(source, target, 0, position)
+
+    def restore(self, sequence: int, layers: Iterable[Layer], checkpoint: Blob | None) -> None:
+        """Stack layers on those that the sequence has, and finish with the checkpoint."""
+        for layer in layers:
+            try:
+                self.context.set_state(self._spare, layer.blob, partial=False)
+                self.context.share(self._spare, sequence, layer.start, layer.end)
+            finally:
+                self.context.remove(self._spare)
+        if checkpoint is not None:
+            self.context.set_state(sequence, checkpoint, partial=self.layout is not Layout.WHOLE)
+
+    def reload(self, sequence: int) -> None:
+        """Move a sequence into the lowest free cells."""
+        state = self.context.get_state(sequence, partial=False)
+        self.context.remove(sequence)
+        self.context.set_state(sequence, state, partial=False)
+
+    def _strip_recurrent_state(self, sequence: int) -> None:
+        if self._no_state is not None:
+            self.context.set_state(sequence, self._no_state, partial=True)

@@ -1,0 +1,194 @@
+"""The sequences that are live in llama.cpp, and the cells that they take up.
+
+Invariants, between batches:
+- A sequence's state in llama.cpp is that of exactly its `tokens`.
+- A busy sequence belongs to one running job. An idle one is kept in case its conversation goes
+  on, and may be dropped at any time.
+- No more than `capacity_tokens` cells are in use.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from strata.engine.cells import CellMap, Cells
+from strata.engine.memory import Memory
+from strata.engine.model import MemoryKind
+from strata.vocabulary import Tokens, common_prefix
+
+# llama.cpp rounds the span of attention up to this, so less waste makes no difference.
+_PADDING_CELLS = 256
+_TOLERATED_WASTE = 0.04
+# Moving a cell takes about as long as this many tokens take to attend to it.
+_MOVE_COST = 16
+
+
+@dataclass(eq=False)
+class LiveSequence:
+    id: int
+    # The cell of each position, as far as `tokens` goes.
+    cell_at: Cells
+    scope: bytes = b""
+    tokens: Tokens = field(default_factory=lambda: np.empty(0, np.int32))
+    busy: bool = False
+    # Whether the store could bring it back, when it became idle.
+    stored: bool = False
+
+    @property
+    def cells(self) -> Cells:
+        return self.cell_at[: len(self.tokens)]
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """A live sequence that starts with the same `tokens` tokens as a prompt."""
+
+    sequence: LiveSequence
+    tokens: int
+
+
+class LiveSequences:
+    def __init__(self, memory: Memory, context_tokens: int, *, may_move: bool) -> None:
+        self._memory = memory
+        has_cells = memory.kind is not MemoryKind.RECURRENT
+        self._may_move = may_move and has_cells
+        self.capacity_tokens = context_tokens * (1 if has_cells else memory.sequences)
+        self._map = CellMap(self.capacity_tokens)
+        # The least recently used comes first.
+        self._sequences = [
+            LiveSequence(id, np.empty(context_tokens, np.intp)) for id in range(memory.sequences)
+        ]
+        self._idle_cells: int | None = None
+        self._wasted_work = 0
+
+    def overlaps(self, scope: bytes, tokens: Tokens) -> list[Overlap]:
+        own = (sequence for sequence in self._sequences if sequence.scope == scope)
+        found = (Overlap(sequence, common_prefix(sequence.tokens, tokens)) for sequence in own)
+        return [overlap for overlap in found if overlap.tokens]
+
+    def busy_cells(self, base: Overlap | None = None) -> int:
+        """How many cells the running jobs hold, with those of a prefix that one more would keep."""
+        groups = [sequence.cells for sequence in self._sequences if sequence.busy]
+        if base:
+            groups.append(base.sequence.cells[: base.tokens])
+        return self._map.count_distinct(groups)
+
+    def take(self, scope: bytes, base: Overlap | None) -> LiveSequence:
+        """A busy sequence with the layers of `base`. One cut short still needs a checkpoint."""
+        source = base.sequence if base else None
+        # What the store holds comes back with one copy, which is less than a single batch would
+        # spend on attending across it.
+        self._drop_stored(spare=source)
+        others = [other for other in self._idle() if other is not source]
+        others.sort(key=lambda other: len(other.tokens) > 0)
+        if base and not base.sequence.busy and not (others and self._is_worth_keeping(base)):
+            sequence = base.sequence
+            self._truncate(sequence, base.tokens)
+        else:
+            sequence = others[0]
+            self.clear(sequence)
+            if base:
+                self._fork(base, sequence)
+        sequence.scope, sequence.busy = scope, True
+        self._idle_cells = None
+        return sequence
+
+    def extend(self, sequence: LiveSequence, tokens: Tokens) -> None:
+        """Note that llama.cpp has evaluated or loaded the sequence as far as `tokens`."""
+        start, end = len(sequence.tokens), len(tokens)
+        sequence.cell_at[start:end] = self._map.allocate(end - start)
+        sequence.tokens = tokens
+
+    def release(self, sequence: LiveSequence, *, stored: bool) -> None:
+        sequence.busy, sequence.stored = False, stored
+        self._sequences.remove(sequence)
+        self._sequences.append(sequence)
+        self._idle_cells = None
+
+    def clear(self, sequence: LiveSequence) -> None:
+        if sequence.busy or len(sequence.tokens):
+            self._memory.truncate(sequence.id, 0)
+            self._forget(sequence, 0)
+        sequence.busy = False
+
+    def clear_all(self) -> None:
+        for sequence in self._sequences:
+            # Even one that seems empty, in case a failure came between llama.cpp and this record.
+            sequence.busy = True
+            self.clear(sequence)
+
+    def make_room(self, tokens: int) -> bool:
+        """Drop idle sequences until so many more cells are free, if that is enough."""
+        while self._map.used + tokens > self.capacity_tokens:
+            victims = [sequence for sequence in self._idle() if len(sequence.tokens)]
+            if not victims:
+                return False
+            self.clear(max(victims, key=lambda victim: victim.stored))
+        return True
+
+    def tidy(self, batch_tokens: int) -> None:
+        """Before a batch: shorten the span of attention, once the waste has cost as much.
+
+        Waiting that long is never more than twice as dear as knowing the future, and it spares
+        the sequence of an agent whose next round is about to arrive.
+        """
+        if not self._may_move:
+            return
+        if self._idle_cells is None:
+            has_idle = any(len(sequence.tokens) for sequence in self._idle())
+            self._idle_cells = self._map.used - self.busy_cells() if has_idle else 0
+        needed = self._map.used - self._idle_cells
+        if self._map.span <= _tolerated(needed):
+            self._wasted_work = 0
+            return
+        self._wasted_work += (self._map.span - needed) * batch_tokens
+        if self._wasted_work >= _MOVE_COST * needed:
+            self._wasted_work = 0
+            self._drop_stored()
+            self._compact()
+
+    def _compact(self) -> None:
+        busy = [sequence for sequence in self._sequences if sequence.busy and len(sequence.tokens)]
+        for sequence in sorted(busy, key=lambda sequence: -int(sequence.cells.max())):
+            # A reloaded sequence shares no cells any more.
+            used_after = self._map.used + self._map.count_shared(sequence.cells)
+            if sequence.cells.max() <= _tolerated(used_after):
+                return
+            self._memory.reload(sequence.id)
+            tokens = sequence.tokens
+            self._forget(sequence, 0)
+            self.extend(sequence, tokens)
+
+    def _is_worth_keeping(self, base: Overlap) -> bool:
+        """Whether cutting it back would lose most of the only copy of a conversation."""
+        sequence = base.sequence
+        is_loss = not sequence.stored and 2 * base.tokens < len(sequence.tokens)
+        return is_loss and self._memory.can_fork
+
+    def _fork(self, base: Overlap, target: LiveSequence) -> None:
+        self._memory.fork(base.sequence.id, target.id, base.tokens)
+        target.tokens = base.sequence.tokens[: base.tokens]
+        target.cells[:] = base.sequence.cells[: base.tokens]
+        self._map.share(target.cells)
+
+    def _truncate(self, sequence: LiveSequence, position: int) -> None:
+        if position < len(sequence.tokens):
+            self._memory.truncate(sequence.id, position)
+            self._forget(sequence, position)
+
+    def _forget(self, sequence: LiveSequence, position: int) -> None:
+        self._map.release(sequence.cells[position:])
+        sequence.tokens = sequence.tokens[:position]
+        self._idle_cells = None
+
+    def _drop_stored(self, spare: LiveSequence | None = None) -> None:
+        for sequence in self._idle():
+            if sequence.stored and sequence is not spare:
+                self.clear(sequence)
+
+    def _idle(self) -> list[LiveSequence]:
+        return [sequence for sequence in self._sequences if not sequence.busy]
+
+
+def _tolerated(cells: int) -> float:
+    return cells + max(_PADDING_CELLS, cells * _TOLERATED_WASTE)

@@ -1,0 +1,108 @@
+"""Making the context, and choosing how its state is saved."""
+
+import logging
+from hashlib import blake2b
+
+from strata.engine import binding
+from strata.engine.binding import CACHE_TYPES, MAX_SEQUENCES, Context, ContextOptions
+from strata.engine.check import check_restores
+from strata.engine.hardware import available_cores
+from strata.engine.memory import LAYER_TOKENS, Memory
+from strata.engine.model import MemoryKind, Model
+from strata.errors import EngineError, StartupError
+from strata.settings import Settings
+
+log = logging.getLogger(__name__)
+
+MIN_CONTEXT_TOKENS = 32
+_CHECK_PART_TOKENS = 6
+# Copying a range of a sequence aborts the process on these, so no check can find them out.
+_WITHOUT_LAYERS = frozenset({"deepseek4"})
+
+
+def open_memory(model: Model, settings: Settings) -> Memory:
+    """A context with layers if a short check shows that they work, or else whole snapshots."""
+    context = Context(model.weights, context_options(model, settings))
+    try:
+        return _choose_layout(model, context, settings)
+    except BaseException:
+        context.close()
+        raise
+
+
+def _choose_layout(model: Model, context: Context, settings: Settings) -> Memory:
+    # A recurrent model has nothing but its checkpoint.
+    if settings.snapshots != "whole" and model.memory_kind is not MemoryKind.RECURRENT:
+        try:
+            if model.architecture in _WITHOUT_LAYERS:
+                raise EngineError(f"llama.cpp cannot cut the state of {model.architecture}")
+            return _checked(Memory(model, context, whole=False), model)
+        except EngineError as error:
+            if settings.snapshots == "layers":
+                raise StartupError(f"--snapshots layers does not work here: {error}") from error
+            log.warning("saving whole snapshots, which take more time and RAM: %s", error)
+    memory = Memory(model, context, whole=True)
+    try:
+        return _checked(memory, model) if reuses_state(settings) else memory
+    except EngineError as error:
+        message = f"this model's state cannot be restored ({error}); use --prompt-cache 0"
+        raise StartupError(message) from error
+
+
+def _checked(memory: Memory, model: Model) -> Memory:
+    for trial in check_restores(memory, model.vocabulary.size, _CHECK_PART_TOKENS).failures:
+        raise EngineError(f"a logit moved by {trial.error:.3g} in the {trial.name} check")
+    return memory
+
+
+def reuses_state(settings: Settings) -> bool:
+    return settings.prompt_cache != 0 and not settings.ckpt_reread
+
+
+def context_options(model: Model, settings: Settings) -> ContextOptions:
+    if model.context_tokens < MIN_CONTEXT_TOKENS:
+        raise StartupError(f"--ctx-size must be at least {MIN_CONTEXT_TOKENS}")
+    if not 1 <= settings.parallel < MAX_SEQUENCES:
+        raise StartupError(f"--parallel must be between 1 and {MAX_SEQUENCES - 1}")
+    for name in (settings.cache_type_k, settings.cache_type_v):
+        if name not in CACHE_TYPES:
+            raise StartupError(f"unknown cache type {name}; use one of {', '.join(CACHE_TYPES)}")
+    sequences = settings.parallel + 1
+    cells = model.context_tokens + LAYER_TOKENS
+    if cells >= 2**31:
+        raise StartupError(f"--ctx-size {model.context_tokens} is more than llama.cpp can hold")
+    return ContextOptions(
+        cells=cells,
+        sequences=sequences,
+        batch_tokens=max(min(settings.batch_size, cells), sequences),
+        threads=settings.threads or available_cores(),
+        flash_attention=_flash_attention(settings),
+        cache_type_k=settings.cache_type_k,
+        cache_type_v=settings.cache_type_v,
+    )
+
+
+def _flash_attention(settings: Settings) -> str:
+    quantised = settings.cache_type_v not in ("f32", "f16", "bf16")
+    if quantised and settings.flash_attn == "off":
+        raise StartupError(f"--cache-type-v {settings.cache_type_v} needs flash attention")
+    if settings.flash_attn != "auto" or (binding.has_gpu() and settings.n_gpu_layers):
+        return settings.flash_attn
+    return "on" if quantised else "off"
+
+
+def state_fingerprint(model: Model, memory: Memory) -> bytes:
+    """Equal only where one process can use the state that another saved."""
+    options = memory.context.options
+    # LongRoPE rotates keys differently once the context exceeds the original one.
+    original = model.weights.metadata(f"{model.architecture}.rope.scaling.original_context_length")
+    parts = (
+        model.fingerprint,
+        binding.build(),
+        options.flash_attention,
+        options.cache_type_k,
+        options.cache_type_v,
+        memory.layout.name,
+        bool(original and original.isdigit() and options.cells > int(original)),
+    )
+    return blake2b(repr(parts).encode(), digest_size=16).digest()

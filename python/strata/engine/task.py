@@ -1,0 +1,59 @@
+"""A job, with the engine's notes on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from strata.engine.checkpoints import Stops
+from strata.engine.job import Job
+from strata.engine.sequences import LiveSequence
+from strata.errors import EngineError
+from strata.store import Pin
+from strata.vocabulary import Tokens
+
+
+class Task:
+    """What outlasts parking: the tokens so far, and what the driver has been told."""
+
+    def __init__(self, job: Job, context_tokens: int) -> None:
+        self.job = job
+        # Only ever appended to, so sequences can keep views of it.
+        self._buffer = np.empty(context_tokens, np.int32)
+        self.tokens: Tokens = self._buffer[:0]
+        # Where it first began to read; None until its driver has heard that it started.
+        self.began_at: int | None = None
+        self.progress = 0
+        self.is_replying = False
+        self.append(job.prompt)
+
+    def append(self, tokens: Sequence[int] | Tokens) -> None:
+        start, end = len(self.tokens), len(self.tokens) + len(tokens)
+        if end > len(self._buffer):
+            raise EngineError(f"the reply outgrew the context of {len(self._buffer)} tokens")
+        self._buffer[start:end] = tokens
+        self.tokens = self._buffer[:end]
+
+
+@dataclass(eq=False)
+class Run:
+    """A task while it has a sequence."""
+
+    task: Task
+    sequence: LiveSequence
+    stops: Stops
+    pin: Pin
+    # The last batch that it took part in, so that long reads can take turns.
+    last_batch: int = 0
+
+    @property
+    def position(self) -> int:
+        return len(self.sequence.tokens)
+
+    @property
+    def pending_tokens(self) -> int:
+        return len(self.task.tokens) - self.position
+
+    @property
+    def next_stop(self) -> int:
+        return self.stops.next(len(self.task.tokens))
