@@ -177,14 +177,14 @@ def _ask(url: str, api_key: str) -> Server:
 
 @click.command()
 @click.argument("client", type=click.Choice(list(RECIPES)))
-@click.argument("url", required=False)
+@click.option("--url", help="Where clients reach the server, instead of --host and --port.")
 @click.option("--host", envvar="STRATA_HOST", default="127.0.0.1", help="The server's address.")
 @click.option("--port", envvar="STRATA_PORT", default=8080, help="The server's port.")
 @click.option(
     "--api-key", envvar="STRATA_API_KEY", multiple=True, help="A key, if the server has any."
 )
 def connect(client: str, url: str | None, host: str, port: int, api_key: tuple[str, ...]) -> None:
-    """Print a client's configuration for the server at URL, or at --host and --port.
+    """Print a client's configuration for the running server.
 
     The configuration goes to standard output, and what to do with it to standard error.
     """

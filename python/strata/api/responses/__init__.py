@@ -30,17 +30,17 @@ async def create_response(request: Http) -> Response[Any]:
     return await answer(request, job.request, partial(ResponsesWriter, body, job, archive))
 
 
-@get("/v1/responses/{id:str}", sync_to_thread=True)
-def get_response(request: Http, id: ResponseId) -> Response[bytes]:
-    stored = request.app.state.archive.response(owner_of(request), id)
+@get("/v1/responses/{id:str}")
+async def get_response(request: Http, id: ResponseId) -> Response[bytes]:
+    stored = await asyncio.to_thread(request.app.state.archive.response, owner_of(request), id)
     if stored is None:
         raise _not_found(id)
     return Response(stored, media_type=MediaType.JSON)
 
 
-@delete("/v1/responses/{id:str}", status_code=200, sync_to_thread=True)
-def delete_response(request: Http, id: ResponseId) -> Json:
-    if not request.app.state.archive.delete(owner_of(request), id):
+@delete("/v1/responses/{id:str}", status_code=200)
+async def delete_response(request: Http, id: ResponseId) -> Json:
+    if not await asyncio.to_thread(request.app.state.archive.delete, owner_of(request), id):
         raise _not_found(id)
     return {"id": id, "object": "response.deleted", "deleted": True}
 
