@@ -103,11 +103,11 @@ class Rig:
         self.clients = []
         # For each batch, how many tokens each sequence had in it.
         self.batches = []
-        # Called on the engine's thread before each batch; a result stands in for llama.cpp's.
+        # Called on the engine's thread before each batch; a number stands in for llama.cpp's.
         self.before_batch = lambda: None
 
     def decode(self, context, batch):
-        if status := self.before_batch():
+        if isinstance(status := self.before_batch(), int):
             return status
         owners = [batch.seq_id[i][0] for i in range(batch.n_tokens)]
         self.batches.append([owners.count(owner) for owner in dict.fromkeys(owners)])

@@ -1,5 +1,6 @@
 """Does restored state give the logits of an uninterrupted run, on this model and hardware?"""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -58,7 +59,11 @@ def check_restores(memory: Memory, vocabulary_size: int, part_tokens: int) -> Fi
     errors: dict[str, float] = {}
 
     def compare(name: str, sequence: int, *ends: int) -> None:
-        errors[name] = float(np.abs(_read(memory, sequence, tokens, ends) - expected).max())
+        try:
+            errors[name] = float(np.abs(_read(memory, sequence, tokens, ends) - expected).max())
+        except EngineError:
+            # llama.cpp will not go on from state that ends in the wrong place.
+            errors[name] = math.inf
 
     with _emptied(memory):
         saved = [_read_and_save(memory, tokens, *part) for part in ((0, first), (first, second))]

@@ -190,10 +190,10 @@ class Scheduler:
     def _put_away(self, run: Run, *, keep_state: bool) -> None:
         """Save what the run has evaluated, and leave it live for whoever goes on from it."""
         self._may_admit = True
-        kind = CheckpointKind.REPLY_END if run.task.is_replying else CheckpointKind.PROMPT_END
         with run.pin:
             if keep_state and run.position and self._policy.saves(run.task.job):
-                self._live.release(run.sequence, stored=self._cache.save(run.sequence, kind))
+                stored = self._cache.save(run.sequence, run.tip_kind)
+                self._live.release(run.sequence, stored=stored)
             else:
                 self._live.clear(run.sequence)
 

@@ -9,7 +9,7 @@ from strata.engine.checkpoints import Stops
 from strata.engine.job import Job
 from strata.engine.sequences import LiveSequence
 from strata.errors import EngineError
-from strata.store import Pin
+from strata.store import CheckpointKind, Pin
 from strata.vocabulary import Tokens
 
 
@@ -57,3 +57,11 @@ class Run:
     @property
     def next_stop(self) -> int:
         return self.stops.next(len(self.task.tokens))
+
+    @property
+    def tip_kind(self) -> CheckpointKind:
+        """What a checkpoint stands for if the run stops where it is."""
+        if self.task.is_replying:
+            return CheckpointKind.REPLY_END
+        # A read-ahead goes as far as the user message that it expects.
+        return CheckpointKind.PROMPT_END if self.pending_tokens else CheckpointKind.USER_START

@@ -1,0 +1,71 @@
+"""`strata doctor`: what Strata makes of a model, and whether its state restores correctly."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import click
+
+from strata.cli.options import model_options, settings_from
+from strata.engine import Model
+from strata.engine.check import check_restores
+from strata.engine.memory import LAYER_TOKENS
+from strata.engine.startup import open_memory
+from strata.errors import StartupError
+from strata.prompt import load_format
+from strata.settings import Settings
+from strata.store import Layout
+
+_PART_TOKENS = 128
+_LAYOUTS = {
+    Layout.LAYERS: "layers",
+    Layout.LAYERS_AND_CHECKPOINTS: "layers and checkpoints",
+    Layout.WHOLE: "whole snapshots",
+}
+
+
+@click.command()
+@model_options
+def doctor(**options: Any) -> None:
+    """Check that MODEL's cached state gives the right logits on this machine."""
+    settings = settings_from(**options)
+    with ExitStack() as stack:
+        model = Model(settings)
+        stack.callback(model.close)
+        _show("model", f"{settings.model.name} ({model.architecture})")
+        _show("memory", model.memory_kind.value)
+        _show("dialect", _dialect(model, settings))
+
+        memory = open_memory(model, settings)
+        stack.callback(memory.context.close)
+        _show("state", _LAYOUTS[memory.layout])
+        _show("flash attention", memory.context.options.flash_attention)
+
+        # Going back further than the window is what a sliding-window model gets wrong.
+        wanted = max(_PART_TOKENS, memory.window_tokens + 1)
+        part_tokens = min(wanted, LAYER_TOKENS, model.context_tokens // 2 - 2)
+        findings = check_restores(memory, model.vocabulary.size, part_tokens)
+
+    _show("per token", f"{findings.token_bytes:,} bytes")
+    size = findings.checkpoint_bytes
+    _show(
+        "per checkpoint", f"{size:,} bytes at {2 * part_tokens} tokens" if size else "none needed"
+    )
+    for trial in findings.trials:
+        verdict = "FAILED" if trial in findings.failures else "ok"
+        limit = f"{findings.tolerance:.2g} allowed"
+        _show(trial.name, f"{verdict}: logits moved by {trial.error:.2g} ({limit})")
+    if findings.failures:
+        remedy = "--prompt-cache 0" if memory.layout is Layout.WHOLE else "--snapshots whole"
+        raise click.ClickException(f"restored state gives other logits; try {remedy}")
+
+
+def _dialect(model: Model, settings: Settings) -> str:
+    try:
+        return load_format(model.vocabulary, model.chat_template, settings).dialect.name
+    except StartupError as error:
+        # The state can be checked all the same.
+        return f"none: {error}"
+
+
+def _show(name: str, value: str) -> None:
+    click.echo(f"{name:<16} {value}")

@@ -1,0 +1,82 @@
+"""Random work against naive models of it."""
+
+import random
+
+import numpy as np
+import pytest
+
+from strata.engine import Step
+from strata.engine.cells import CellMap
+from tests.engine.rig import join, words
+from tests.engine.test_reuse import every_mode
+
+CONTEXT_TOKENS = 700
+
+
+def random_job(rig, rng, known):
+    """Continue, retry, edit or fork a known conversation."""
+    history = rng.choice(known)
+    if rng.random() < 0.4 or len(history) > CONTEXT_TOKENS - 250:
+        history = history[: rng.randrange(min(len(history), CONTEXT_TOKENS - 250) + 1)]
+    added = rng.choice([0, 1, 20, 70, 200]) if len(history) else 30
+    prompt = join(history, words(added, rng.randrange(4)))
+    reply = [
+        Step(words(size, rng.randrange(4)).tolist(), rng.choice([None, None, 0, size]))
+        for size in rng.choices([1, 1, 1, 8], k=rng.randrange(6))
+    ]
+    return rig.submit(
+        prompt,
+        reply,
+        system_end=rng.choice([None, min(30, len(prompt))]),
+        last_user_start=rng.choice([None, len(history)]),
+        save_state=rng.random() < 0.9,
+        read_ahead=rng.random() < 0.15,
+    )
+
+
+@every_mode
+def test_any_mix_of_jobs_gets_the_logits_of_a_cold_read(start, memory, snapshots, request):
+    seed = request.config.getoption("--hypothesis-seed", None) or 0
+    rng = random.Random(f"{memory} {snapshots} {seed}")
+    rig = start(
+        memory,
+        snapshots=snapshots,
+        ctx_size=CONTEXT_TOKENS,
+        parallel=3,
+        batch_size=128,
+        checkpoint_every=100,
+        live_ckpt_min=4,
+        cache_ram_mib=rng.choice([1, 2, 4]),
+    )
+    known, reused = [words(60, 5)], 0
+    for _ in range(8):
+        with rig.together():
+            clients = [random_job(rig, rng, known) for _ in range(rng.randint(1, 5))]
+            victim = rng.choice(clients).job
+            rig.at_batch(rng.randint(1, 12), lambda job=victim: rig.engine.cancel(job))
+        answered = [client for client in clients if client.advances > len(client.steps)]
+        assert all(c in answered or c.job.cancelled or c.job.read_ahead for c in clients)
+        rig.assert_exact(*answered)
+        known = known[-4:] + [t for client in clients for t in (client.prompt, client.tokens)]
+        reused += sum(client.reuse.cached_tokens for client in answered)
+    assert reused > 0
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_cell_map_hands_out_the_lowest_free_cells(seed):
+    rng, cells, held = random.Random(seed), CellMap(200), []
+    for _ in range(500):
+        used = {int(cell) for group in held for cell in group}
+        assert (cells.used, cells.span) == (len(used), max(used, default=-1) + 1)
+        assert cells.count_distinct(held) == len(used)
+        free = sorted(set(range(200)) - used)
+        count = rng.choice([0, 1, 1, 7, 30])
+        if held and (count > len(free) or rng.random() < 0.45):
+            cells.release(held.pop(rng.randrange(len(held))))
+        elif held and rng.random() < 0.2:
+            held.append(rng.choice(held)[:count])
+            cells.share(held[-1])
+            assert cells.count_shared(held[-1]) == len(held[-1])
+        else:
+            held.append(cells.allocate(count))
+            assert np.array_equal(held[-1], free[:count])

@@ -1,0 +1,156 @@
+"""Loading a model, the start-up check, and `strata doctor`."""
+
+import os
+
+import pytest
+from click.testing import CliRunner
+
+from strata.cli import main
+from strata.engine import Model, startup
+from strata.engine.hardware import available_cores
+from strata.engine.memory import Memory
+from strata.errors import StartupError
+from strata.settings import Settings
+from strata.store import Layout
+from tests.engine.rig import join, words
+from tests.support.assets import scripted, vocabulary_path
+
+
+@pytest.fixture
+def spoil_layers(monkeypatch):
+    """Makes every layer that ends at the given position or later lose half its tokens."""
+
+    def spoil(from_tokens):
+        cut = Memory.cut
+
+        def wrong(self, sequence, start, end):
+            return cut(self, sequence, start, end - (end - start) // 2 * (end >= from_tokens))
+
+        monkeypatch.setattr(Memory, "cut", wrong)
+
+    return spoil
+
+
+def doctor(memory, tmp_path, *flags):
+    arguments = [scripted(memory), "-t", 1, "-c", 1024, "--cache-dir", tmp_path, *flags]
+    result = CliRunner().invoke(main, ["doctor", *map(str, arguments)])
+    rows = {line[:16].strip(): line[17:] for line in result.stdout.splitlines()}
+    return result, rows
+
+
+@pytest.mark.parametrize(
+    ("memory", "kind", "state", "token_bytes"),
+    [
+        ("hybrid", "hybrid", "layers and checkpoints", 512),
+        ("lfm2", "hybrid", "layers and checkpoints", 512),
+        ("sliding", "sliding window", "layers and checkpoints", 512),
+        ("attention", "attention", "layers", 2048),
+        ("recurrent", "recurrent", "whole snapshots", 0),
+    ],
+)
+def test_doctor_describes_and_passes_each_memory(tmp_path, memory, kind, state, token_bytes):
+    result, rows = doctor(memory, tmp_path)
+    assert result.exit_code == 0, result.output
+    assert (rows["memory"], rows["state"]) == (kind, state)
+    assert "qwen" in rows["dialect"].lower()
+    assert token_bytes <= int(rows["per token"].split()[0].replace(",", "")) < token_bytes + 64
+    assert (rows["per checkpoint"] == "none needed") == (memory == "attention")
+    assert rows["restore"].startswith("ok")
+
+
+@pytest.mark.parametrize("memory", ["hybrid", "attention", "sliding"])
+def test_doctor_fails_where_a_restore_is_wrong(tmp_path, spoil_layers, memory):
+    # Too long for the start-up check to see.
+    spoil_layers(100)
+    result, rows = doctor(memory, tmp_path)
+    assert result.exit_code == 1
+    assert rows["restore"].startswith("FAILED")
+    assert "--snapshots whole" in result.stderr
+    assert doctor(memory, tmp_path, "--snapshots", "whole")[0].exit_code == 0
+
+
+@pytest.mark.parametrize("memory", ["hybrid", "attention", "sliding"])
+def test_layers_that_fail_the_check_give_way_to_snapshots(start, spoil_layers, caplog, memory):
+    spoil_layers(0)
+    rig = start(memory)
+    assert rig.engine.memory.layout is Layout.WHOLE
+    assert "saving whole snapshots" in caplog.text
+    first = rig.ask(words(50, 1))
+    rig.ask(words(50, 2))
+    second = rig.ask(join(first.tokens, words(5, 3)))
+    assert second.read == 5
+    rig.assert_exact(second)
+    with pytest.raises(StartupError, match="--snapshots layers does not work here"):
+        start(memory, snapshots="layers")
+
+
+def test_an_architecture_that_cannot_be_cut_is_never_tried(start, monkeypatch):
+    assert "deepseek4" in startup._WITHOUT_LAYERS
+    monkeypatch.setattr(startup, "_WITHOUT_LAYERS", {"qwen35"})
+    monkeypatch.setattr("llama_cpp.llama_memory_seq_cp", None)
+    rig = start()
+    assert rig.engine.memory.layout is Layout.WHOLE
+    rig.assert_exact(rig.ask(words(50, 1)), rig.ask(words(50, 1)))
+
+
+def test_state_that_never_restores_needs_reuse_turned_off(start, monkeypatch):
+    monkeypatch.setattr(Memory, "restore", lambda *_: None)
+    with pytest.raises(StartupError, match="--prompt-cache 0"):
+        start()
+    rig = start(prompt_cache=0)
+    rig.assert_exact(rig.ask(words(20, 1)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"ctx_size": 8}, "--ctx-size must be at least"),
+        ({"parallel": 256}, "--parallel must be"),
+        ({"cache_type_k": "q3"}, "unknown cache type q3"),
+        ({"cache_type_v": "q8_0"}, "needs flash attention"),
+    ],
+)
+def test_bad_settings_get_one_clear_line(start, settings, message):
+    with pytest.raises(StartupError, match=message):
+        start(**settings)
+
+
+def test_a_quantised_cache_restores_too(start):
+    rig = start(flash_attn="auto", cache_type_k="q8_0", cache_type_v="q8_0")
+    assert rig.engine.memory.layout is Layout.LAYERS_AND_CHECKPOINTS
+
+
+def test_a_broken_model_gets_one_clear_line(tmp_path, capfd):
+    (tmp_path / "text").write_text("not a model")
+    (tmp_path / "cut").write_bytes(scripted().read_bytes()[:4_000_000])
+    reasons = {
+        tmp_path / "absent": "no such file",
+        tmp_path / "text": "invalid magic",
+        tmp_path / "cut": "corrupted or incomplete",
+        vocabulary_path("llama-spm"): "tensor",
+    }
+    for path, reason in reasons.items():
+        with pytest.raises(StartupError, match=f"^cannot load the model .*{reason}.*$"):
+            Model(Settings(model=path))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_the_context_is_the_flag_or_the_models_own_within_a_limit():
+    for ctx_size, expected in ((None, 65536), (1001, 1001)):
+        model = Model(Settings(model=scripted(), ctx_size=ctx_size))
+        model.close()
+        assert model.context_tokens == expected
+        assert model.vocabulary.piece(model.vocabulary.tokenize("<think>")[0]) == b"<think>"
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("max 100000", 4), ("250000 100000", 2), ("1 9", 1)])
+def test_threads_are_physical_cores_within_the_quota(tmp_path, monkeypatch, quota, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
+    files = {
+        f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}"
+        for cpu in range(8)
+    }
+    for name, text in (files | {"fs/cgroup/cpu.max": quota}).items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
+    assert available_cores(tmp_path) == cores
