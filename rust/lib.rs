@@ -7,6 +7,8 @@ pub mod trie;
 
 #[cfg(feature = "python")]
 mod py;
+#[cfg(test)]
+mod tests;
 
 pub type Token = i32;
 

@@ -46,6 +46,7 @@ struct Span {
 
 #[pyclass(frozen, get_all)]
 struct Placement {
+    is_checkpoint: bool,
     base: Option<ItemId>,
     start: usize,
     tokens: Py<PyArray1<Token>>,
@@ -91,6 +92,7 @@ impl StateIndex {
 
     fn placement(&self, py: Python, item: ItemId) -> Option<Placement> {
         self.0.placement(item).map(|placement| Placement {
+            is_checkpoint: placement.is_checkpoint,
             base: placement.base,
             start: placement.start,
             tokens: placement.tokens.into_pyarray(py).unbind(),

@@ -33,6 +33,8 @@ class Placement:
     """`tokens` follow the first `start` tokens of the path that the layer `base` ends."""
 
     @property
+    def is_checkpoint(self) -> bool: ...
+    @property
     def base(self) -> int | None: ...
     @property
     def start(self) -> int: ...
@@ -43,7 +45,7 @@ class Placement:
 
 @final
 class StateIndex:
-    """The trie and the eviction order. An item is the id of a layer or a checkpoint."""
+    """The trie and the eviction order. An item is the id, never 0, of a layer or checkpoint."""
 
     def __new__(cls, layers: bool, checkpoints: bool) -> StateIndex: ...
     def node_count(self) -> int: ...

@@ -108,36 +108,41 @@ impl Items {
 
     pub fn insert(&mut self, item: Item) -> ItemId {
         self.last_id += 1;
-        self.put(self.last_id, item);
+        enqueue(&mut self.queues, self.last_id, &item);
+        self.items.insert(self.last_id, item);
         self.last_id
     }
 
     pub fn update(&mut self, id: ItemId, change: impl FnOnce(&mut Item)) {
-        if let Some(mut item) = self.remove(id) {
-            change(&mut item);
-            self.put(id, item);
+        if let Some(item) = self.items.get_mut(&id) {
+            dequeue(&mut self.queues, id, item);
+            change(item);
+            enqueue(&mut self.queues, id, item);
         }
     }
 
     pub fn remove(&mut self, id: ItemId) -> Option<Item> {
         let item = self.items.remove(&id)?;
-        for (queue, budget) in self.queues.iter_mut().zip(BUDGETS) {
-            if let Some(cost) = item.cost(budget) {
-                queue.order.remove(&item.place(id));
-                queue.total -= cost;
-            }
-        }
+        dequeue(&mut self.queues, id, &item);
         Some(item)
     }
+}
 
-    fn put(&mut self, id: ItemId, item: Item) {
-        for (queue, budget) in self.queues.iter_mut().zip(BUDGETS) {
-            if let Some(cost) = item.cost(budget) {
-                queue.order.insert(item.place(id));
-                queue.total += cost;
-            }
+fn enqueue(queues: &mut [Queue], id: ItemId, item: &Item) {
+    for (queue, budget) in queues.iter_mut().zip(BUDGETS) {
+        if let Some(cost) = item.cost(budget) {
+            queue.order.insert(item.place(id));
+            queue.total += cost;
         }
-        self.items.insert(id, item);
+    }
+}
+
+fn dequeue(queues: &mut [Queue], id: ItemId, item: &Item) {
+    for (queue, budget) in queues.iter_mut().zip(BUDGETS) {
+        if let Some(cost) = item.cost(budget) {
+            queue.order.remove(&item.place(id));
+            queue.total -= cost;
+        }
     }
 }
 

@@ -6,25 +6,28 @@
 //! - Every leaf ends a layer or holds a checkpoint: paths without state are pruned.
 //! - A layer expires no earlier than anything that rests on it.
 //!
-//! Using a path costs time in proportion to its nodes. Nothing but `unsaved` and `superseded`,
-//! which are for idle time, depends on the size of the trie.
+//! Using a path costs time in proportion to its nodes. Only the methods for start-up and
+//! idle time (`settle_forks`, `unsaved`, `superseded`) depend on the size of the trie.
 
 mod branches;
 mod edit;
 mod evict;
 mod items;
+#[cfg(test)]
+mod tests;
 mod touch;
 mod worth;
 
 use std::collections::HashMap;
 use std::mem::take;
 
-pub use items::{Budget, Item, ItemId, Shape};
-pub use worth::{Kinds, Role};
+pub use items::{Budget, ItemId};
+pub use worth::Kinds;
 
 use crate::Token;
 use crate::trie::{NodeId, Payload, Reach, Trie};
-use items::Items;
+use items::{Item, Items, Shape};
+use worth::Role;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Layout {
@@ -78,6 +81,7 @@ pub struct Span {
 /// An item's place in the trie: after `start` tokens of the path that `base` ends.
 #[derive(Debug, PartialEq)]
 pub struct Placement {
+    pub is_checkpoint: bool,
     pub base: Option<ItemId>,
     pub start: usize,
     pub tokens: Vec<Token>,
@@ -107,10 +111,6 @@ impl StateIndex {
 
     pub fn node_count(&self) -> usize {
         self.trie.node_count()
-    }
-
-    pub fn item(&self, id: ItemId) -> Option<&Item> {
-        self.items.get(id)
     }
 
     pub fn total(&self, budget: Budget) -> u64 {
@@ -152,10 +152,12 @@ impl StateIndex {
 
     /// What a file must say so that the item can be put back after a restart.
     pub fn placement(&self, id: ItemId) -> Option<Placement> {
-        let node = self.items.get(id)?.node;
+        let item = self.items.get(id)?;
+        let node = item.node;
         let base = self.layers_under(node).find(|&layer| layer != id);
         let start = base.map_or(0, |_| self.start_of(id));
         Some(Placement {
+            is_checkpoint: item.role().is_some(),
             base,
             start,
             tokens: self.trie.tokens(node, start),

@@ -165,3 +165,23 @@ def test_the_folder_may_be_deleted_under_a_server(start, tmp_path, layout):
     shutil.rmtree(tmp_path / "cache")
     assert chat.tool_round(engine) > 0
     assert chat.tool_round(engine) == 0
+
+
+def test_restored_state_returns_to_ram(start, tmp_path, layout):
+    engine = start(layout)
+    chat = converse(engine, 1, 3)
+    engine.store.close()
+    engine = start(layout)
+    assert engine.restore(chat.tokens) == len(chat.tokens)
+    shutil.rmtree(tmp_path / "cache")
+    assert engine.restore(chat.tokens) == len(chat.tokens)
+
+
+def test_a_newcomer_with_a_history_does_not_displace_its_neighbours(start, layout):
+    engine = start(layout)
+    neighbour, newcomer = converse(engine, 1, 3), Chat(2)
+    # Its first user message opens as the neighbour's does.
+    newcomer.tokens = join(neighbour.tokens[:203], text(3, 300))
+    newcomer.user_turn(engine)
+    engine.store.close()
+    assert neighbour.tool_round(start(layout)) == 0

@@ -24,7 +24,7 @@ class Entry:
     name: bytes
     scope: bytes
     has_logits: bool
-    body: Body | None
+    body: Body | None = None
     has_file: bool = False
 
 
@@ -35,7 +35,8 @@ class Holdings:
         self.folder = folder
         self.disk_budget_bytes = disk_budget_bytes
         self.evictions = 0
-        self._checkpoints: set[int] = set()
+        # The item for which room is being made. It and its layers go last, from disk too.
+        self.incoming: int | None = None
         if folder is not None:
             self._recover(folder)
             self._make_disk_room(folder)
@@ -45,12 +46,14 @@ class Holdings:
         foreign_bytes = 0 if self.folder is None else self.folder.foreign_bytes
         return self.index.total(Budget.DISK_BYTES) + foreign_bytes
 
-    def hold(self, item: int, scope: bytes, body: Body, *, is_checkpoint: bool) -> None:
+    def hold(self, item: int, scope: bytes, body: Body) -> None:
         name = secrets.token_bytes(NAME_BYTES)
-        self.entries[item] = Entry(name, scope, body.logits is not None, body)
+        self.entries[item] = Entry(name, scope, has_logits=body.logits is not None)
+        self.keep_in_ram(item, body)
+
+    def keep_in_ram(self, item: int, body: Body) -> None:
+        self.entries[item].body = body
         self.index.set_ram_bytes(item, body.size_bytes)
-        if is_checkpoint:
-            self._checkpoints.add(item)
 
     def read(self, item: int) -> Body | None:
         """The item's bytes. If its file fails, the item is dropped."""
@@ -69,7 +72,6 @@ class Holdings:
         dropped = self.index.remove(item)
         for each in dropped:
             entry = self.entries.pop(each)
-            self._checkpoints.discard(each)
             if entry.has_file and self.folder is not None:
                 self.folder.delete(entry.name)
         return len(dropped)
@@ -103,12 +105,11 @@ class Holdings:
         base = None if place.base is None else self.entries[place.base]
         if entry.has_file or (base is not None and not base.has_file):
             return None
-        is_checkpoint = item in self._checkpoints
         header = Header(
             fingerprint=self.folder.fingerprint,
             name=entry.name,
-            is_checkpoint=is_checkpoint,
-            kinds=place.kinds if is_checkpoint else 0,
+            is_checkpoint=place.is_checkpoint,
+            kinds=place.kinds,
             scope=entry.scope,
             base=None if base is None else base.name,
             start=place.start,
@@ -127,7 +128,7 @@ class Holdings:
         while self.disk_bytes > self.disk_budget_bytes:
             if folder.delete_foreign_file():
                 continue
-            victim = self.index.victim(Budget.DISK_BYTES, None)
+            victim = self.index.victim(Budget.DISK_BYTES, self.incoming)
             if victim is None:
                 break
             self.release_disk(victim)
@@ -145,10 +146,8 @@ class Holdings:
                 continue
             items[header.name] = item
             has_logits = header.logits_count > 0
-            self.entries[item] = Entry(header.name, header.scope, has_logits, None, has_file=True)
+            self.entries[item] = Entry(header.name, header.scope, has_logits, has_file=True)
             self.index.set_disk_bytes(item, header.file_bytes)
-            if header.is_checkpoint:
-                self._checkpoints.add(item)
         self.index.settle_forks()
         # The files' ages stand in for the order of use.
         for header in headers:

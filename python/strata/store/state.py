@@ -16,6 +16,7 @@ import numpy as np
 
 from strata._core import Budget
 from strata.settings import MIB, Settings
+from strata.store.budgets import Budgets
 from strata.store.holdings import Holdings
 from strata.store.state_folder import StateFolder
 from strata.store.values import (
@@ -34,10 +35,6 @@ from strata.vocabulary import Logits, Tokens
 
 log = logging.getLogger(__name__)
 
-# Once less than this part of RAM is free, as much of what would go next is written ahead, so
-# that an eviction seldom has to wait for the disk.
-_RESERVE = 1 / 8
-
 
 class Pin:
     """While it is held, the state that restores its tokens is the last to be evicted."""
@@ -53,20 +50,19 @@ class Pin:
 
 
 class StateStore:
-    """Used by one thread, except for `stats`. It keeps the blobs that it is given, uncopied."""
+    """Used by one thread, except for `stats`. Blobs are kept as they are, not copied."""
 
     def __init__(self, layout: Layout, fingerprint: bytes, settings: Settings) -> None:
         self._layout = layout
-        self._ram_budget_bytes = settings.cache_ram_mib * MIB
-        self._most_checkpoints = settings.prompt_cache
+        self._enabled = settings.prompt_cache != 0
         self._lock = threading.Condition(threading.Lock())
         folder = _open_folder(layout, fingerprint, settings)
         self._held = Holdings(layout, folder, settings.cache_disk_mib * MIB if folder else 0)
         self._index = self._held.index
         self._writer = Writer(self._held, folder, self._lock, self._publish) if folder else None
-        self._admitting = False
+        self._budgets = Budgets(self._held, self._writer, settings)
         with self._lock:
-            self._cap_checkpoints(None)
+            self._budgets.cap_checkpoints()
             self._publish()
 
     def match(self, scope: bytes, tokens: Tokens) -> Match:
@@ -87,21 +83,17 @@ class StateStore:
             if found.position != position:
                 return None
             restore = self._read(scope, tokens, start, found.checkpoint)
-            if restore is None:
-                self._publish()
-            elif (last := self._last_item(scope, tokens)) is not None:
-                self._index.touch(last)
+            self._publish()
             return restore
 
     def add_layer(self, scope: bytes, tokens: Tokens, start: int, blob: Blob) -> None:
         """Keep the KV of `tokens[start:]`, unless it leaves a gap or is held already."""
-        if self._most_checkpoints == 0:
+        if not self._enabled:
             return
         with self._lock:
             item = self._index.add_layer(scope, packed(tokens), start)
             if item is not None:
-                self._held.hold(item, scope, Body(blob), is_checkpoint=False)
-                self._admit(item, blob.nbytes)
+                self._admit(item, scope, Body(np.ascontiguousarray(blob)))
 
     def add_checkpoint(
         self,
@@ -112,11 +104,12 @@ class StateStore:
         logits: Logits | None = None,
     ) -> None:
         """Keep a checkpoint at the end of `tokens`, if the layers below it are held."""
-        if self._most_checkpoints == 0:
+        if not self._enabled:
             return
         tokens = packed(tokens)
         # The row may be a view of llama.cpp's own buffer.
-        body = Body(blob, None if logits is None else np.array(logits, dtype=np.float32))
+        row = None if logits is None else np.array(logits, dtype=np.float32)
+        body = Body(np.ascontiguousarray(blob), row)
         with self._lock:
             kinds = kind.value
             if (old := self._checkpoint_at(scope, tokens)) is not None:
@@ -126,12 +119,11 @@ class StateStore:
                 # Take the one with logits instead.
                 place = self._index.placement(old)
                 kinds = place.kinds if place else kinds
-                self._wait_for(old)
+                self._budgets.wait_for(old)
                 self._held.drop(old)
             item = self._index.add_checkpoint(scope, tokens, kinds)
             if item is not None:
-                self._held.hold(item, scope, body, is_checkpoint=True)
-                self._admit(item, body.size_bytes)
+                self._admit(item, scope, body)
 
     def mark(self, scope: bytes, tokens: Tokens, kind: CheckpointKind) -> bool:
         """Whether a checkpoint is at the end of `tokens`. It then also counts as `kind`."""
@@ -197,77 +189,37 @@ class StateStore:
         found = self._index.find(scope, tokens)
         return found.checkpoint if found.position == len(tokens) else None
 
-    def _last_item(self, scope: bytes, tokens: Tokens) -> int | None:
-        if self._layout is not Layout.LAYERS:
-            return self._checkpoint_at(scope, tokens)
-        spans = self._index.spans(scope, tokens, max(len(tokens) - 1, 0))
-        return spans[0].layer if spans else None
-
     def _read(
         self, scope: bytes, tokens: Tokens, start: int, checkpoint: int | None
     ) -> Restore | None:
-        layers = []
-        for span in self._index.spans(scope, tokens, start):
-            if (body := self._held.read(span.layer)) is None:
+        spans = self._index.spans(scope, tokens, start)
+        items = [span.layer for span in spans] + ([] if checkpoint is None else [checkpoint])
+        bodies = {}
+        for item in items:
+            if (body := self._held.read(item)) is None:
                 return None
-            layers.append(Layer(span.start, span.end, body.blob))
+            bodies[item] = body
+        if items:
+            self._index.touch(items[-1])
+        self._budgets.promote(bodies)
+        layers = [Layer(span.start, span.end, bodies[span.layer].blob) for span in spans]
         if checkpoint is None:
             return Restore(layers, None, None)
-        body = self._held.read(checkpoint)
-        return None if body is None else Restore(layers, body.blob, body.logits)
+        return Restore(layers, bodies[checkpoint].blob, bodies[checkpoint].logits)
 
-    def _admit(self, incoming: int, size_bytes: int) -> None:
-        """Get back within the budgets after an addition."""
-        self._admitting = True
-        if size_bytes > self._ram_budget_bytes:
-            # It can never stay, so it must not push out everything else first.
-            self._demote(incoming, wanted=True)
-        self._cap_checkpoints(incoming)
-        while self._index.total(Budget.RAM_BYTES) > self._ram_budget_bytes:
-            victim = self._index.victim(Budget.RAM_BYTES, incoming)
-            if victim is None:
-                break
-            # A new layer has nothing on it yet, but its checkpoint is about to follow.
-            self._demote(victim, wanted=victim == incoming or self._index.is_durable(victim))
-        self._write_ahead()
-        self._admitting = False
+    def _admit(self, item: int, scope: bytes, body: Body) -> None:
+        self._held.hold(item, scope, body)
+        self._budgets.admit(item, body.size_bytes)
         self._publish()
 
-    def _cap_checkpoints(self, incoming: int | None) -> None:
-        most = self._most_checkpoints
-        while most is not None and self._index.total(Budget.CHECKPOINTS) > most:
-            victim = self._index.victim(Budget.CHECKPOINTS, incoming)
-            if victim is None:
-                break
-            self._wait_for(victim)
-            self._held.evict(victim)
-
-    def _demote(self, item: int, *, wanted: bool) -> None:
-        """Take an item out of RAM, giving it a file first if it is `wanted`."""
-        if self._writer is not None and wanted and not self._held.entries[item].has_file:
-            self._writer.plan(self._index.unsaved_for(item))
-            self._writer.wait()
-        self._wait_for(item)
-        if item in self._held.entries:
-            self._held.release_ram(item)
-
-    def _write_ahead(self) -> None:
-        reserve_bytes = int(self._ram_budget_bytes * _RESERVE)
-        is_short = self._index.total(Budget.RAM_BYTES) > self._ram_budget_bytes - reserve_bytes
-        if is_short and self._writer is not None and not self._writer.failing:
-            self._writer.plan(self._index.unsaved_and_next_to_go(reserve_bytes))
-
-    def _wait_for(self, item: int) -> None:
-        if self._writer is not None:
-            self._writer.wait_for(item)
-
     def _publish(self) -> None:
-        if self._admitting:
+        if self._held.incoming is not None:
+            # The writer has finished a file in the middle of an eviction.
             return
         checkpoints = self._index.total(Budget.CHECKPOINTS)
         self._stats = StoreStats(
             ram_bytes=self._index.total(Budget.RAM_BYTES),
-            ram_budget_bytes=self._ram_budget_bytes,
+            ram_budget_bytes=self._budgets.ram_bytes,
             disk_bytes=self._held.disk_bytes,
             disk_budget_bytes=self._held.disk_budget_bytes,
             written_bytes=0 if self._writer is None else self._writer.written_bytes,

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from strata.store.values import Body, Layout
 
 log = logging.getLogger(__name__)
 
+# The user chooses the cache folder, so nothing is counted or deleted that Strata did not name.
+_OWN_FILE = re.compile(r"[0-9a-f]{32}-[a-z]+/[0-9a-f]{32}\.[a-z]+")
+
 
 @dataclass(frozen=True, slots=True, order=True)
 class ListedFile:
@@ -27,9 +31,9 @@ class ListedFile:
 def list_files(root: Path) -> Iterator[ListedFile]:
     """The files in every fingerprint's folder. One that vanishes meanwhile is left out."""
     for path in root.glob("*/*"):
-        with contextlib.suppress(OSError):
-            status = path.stat()
-            if path.is_file():
+        if _OWN_FILE.fullmatch(f"{path.parent.name}/{path.name}"):
+            with contextlib.suppress(OSError):
+                status = path.stat()
                 yield ListedFile(status.st_mtime_ns, path, status.st_size)
 
 

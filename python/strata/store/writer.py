@@ -31,7 +31,7 @@ class Writer:
         self._lock = lock
         self._changed = changed
         self._queue: deque[int] = deque()
-        self._writing: int | None = None
+        self.writing: int | None = None
         self._sweep_after = False
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="strata-store", daemon=True)
@@ -45,11 +45,11 @@ class Writer:
 
     def wait(self) -> None:
         """Until the queue is done."""
-        self._lock.wait_for(lambda: not self._has_work() and self._writing is None)
+        self._lock.wait_for(lambda: not self._has_work() and self.writing is None)
 
     def wait_for(self, item: int) -> None:
         """Until the thread does not hold the item's blob."""
-        self._lock.wait_for(lambda: self._writing != item)
+        self._lock.wait_for(lambda: self.writing != item)
 
     def stop(self) -> None:
         self._stopping = True
@@ -71,7 +71,7 @@ class Writer:
                         self._lock.wait()
             finally:
                 # Even after a fault here, nobody may wait for this thread.
-                self._writing = None
+                self.writing = None
                 self.stop()
 
     def _step(self) -> None:
@@ -91,7 +91,7 @@ class Writer:
         if header is None or entry is None or entry.body is None:
             return
         failure = None
-        self._writing = item
+        self.writing = item
         self._lock.release()
         try:
             self._folder.write(header, entry.body)
@@ -99,7 +99,7 @@ class Writer:
             failure = str(error)
         finally:
             self._lock.acquire()
-            self._writing = None
+            self.writing = None
         if failure is not None:
             self._give_up(item, failure)
             return

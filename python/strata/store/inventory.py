@@ -1,0 +1,76 @@
+"""Looking at a cache folder and emptying it, from outside a server."""
+
+import contextlib
+import sqlite3
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from strata.errors import StartupError
+from strata.store.database import RowCounts, count_rows
+from strata.store.folders import DATABASE_FILE, STATE_FOLDER, FolderLock
+from strata.store.state_folder import list_files
+
+
+@dataclass(frozen=True, slots=True)
+class StateSummary:
+    """The state of one model under one set of cache settings."""
+
+    folder: str
+    files: int
+    size_bytes: int
+    written_ns: int
+
+
+@dataclass(frozen=True, slots=True)
+class RecordSummary:
+    size_bytes: int
+    # Or why they cannot be counted.
+    rows: RowCounts | str
+
+
+def summarize_state(cache_dir: Path) -> list[StateSummary]:
+    """Most recently written first."""
+    by_folder = defaultdict(list)
+    for file in sorted(list_files(cache_dir / STATE_FOLDER), reverse=True):
+        by_folder[file.path.parent.name].append(file)
+    return [
+        StateSummary(name, len(files), sum(file.size_bytes for file in files), files[0].modified_ns)
+        for name, files in by_folder.items()
+    ]
+
+
+def summarize_records(cache_dir: Path) -> RecordSummary | None:
+    if not (cache_dir / DATABASE_FILE).exists():
+        return None
+    size_bytes = sum(path.stat().st_size for path in _database_files(cache_dir))
+    try:
+        return RecordSummary(size_bytes, count_rows(cache_dir / DATABASE_FILE))
+    except (sqlite3.Error, StartupError) as error:
+        return RecordSummary(size_bytes, str(error))
+
+
+def clear(cache_dir: Path, *, records: bool) -> int:
+    """Delete Strata's own files and no others, and return the bytes freed. Raises OSError."""
+    state = cache_dir / STATE_FOLDER
+    with contextlib.ExitStack() as locks:
+        try:
+            for folder in filter(Path.is_dir, (cache_dir, state)):
+                locks.callback(FolderLock(folder).release)
+        except BlockingIOError:
+            raise StartupError(f"a Strata server is using {cache_dir}: stop it first") from None
+        state_files = [file.path for file in list_files(state)]
+        freed_bytes = 0
+        for path in state_files + (_database_files(cache_dir) if records else []):
+            freed_bytes += path.stat().st_size
+            path.unlink()
+        for folder in [*{path.parent for path in state_files}, state]:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+    return freed_bytes
+
+
+def _database_files(cache_dir: Path) -> list[Path]:
+    """With damaged copies. The database comes last: its log must never outlive it."""
+    patterns = ("-wal", "-shm", ".damaged-*", "")
+    return [path for suffix in patterns for path in cache_dir.glob(DATABASE_FILE + suffix)]
