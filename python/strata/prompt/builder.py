@@ -103,6 +103,7 @@ class PromptBuilder:
             reasoning=sampled.reasoning,
             texts=texts,
             calls=sampled.calls,
+            call_labels=sampled.call_labels,
             opening=ids.opening,
             tools_key=prompt.tools_key,
             today=prompt.frame.today,

@@ -126,6 +126,12 @@ class ChatFormat:
         )
         stand_in = Message("assistant", "" if calls else self._sentinel, calls=calls)
         rest = self.whole([*before, stand_in, *after], frame).partition(self._sentinel)[2]
+        if after and after[0].role != ("tool" if calls else "user"):
+            # In GLM the next role's marker ends a turn, and only the usual ones are end tokens.
+            setting = frame.tools, frame.style.options, frame.today
+            alone = self._render([*before, stand_in], *setting, False).partition(self._sentinel)[2]
+            if not self._turn_end.search(alone):
+                return rest[len(alone) :] if rest.startswith(alone) else None
         end = self._turn_end.search(rest)
         return rest[end.start() :] if end else None
 

@@ -35,6 +35,8 @@ class Payload(Struct, frozen=True):
     reasoning: str
     texts: tuple[str, ...]
     calls: tuple[ToolCall, ...]
+    # The ids that the model itself wrote for its calls, in the families that write any.
+    call_labels: tuple[str, ...]
     opening: str
     tools_key: str
     today: date
@@ -55,8 +57,12 @@ class Frontier:
         return cls(record.id, record.parent, _decode_payload(record.payload))
 
     def as_message(self, source: str = "") -> Message:
-        turn = self.turn
-        return Message("assistant", "".join(turn.texts), turn.reasoning, turn.calls, source=source)
+        """The turn as the model knows it, which is by its own ids if it gave each call one."""
+        turn, calls = self.turn, self.turn.calls
+        if any(turn.call_labels) and len(set(turn.call_labels) - {""}) == len(calls):
+            pairs = zip(turn.call_labels, calls, strict=True)
+            calls = tuple(ToolCall(label, call.name, call.arguments) for label, call in pairs)
+        return Message("assistant", "".join(turn.texts), turn.reasoning, calls, source=source)
 
     def is_named_by(self, message: Message) -> bool:
         return self.id in message.turn_ids or self.shares_a_call_id(message)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from itertools import product
+from typing import Final
 
 from strata.conversation import Message, Tool, ToolCall
 from strata.dialects import FALLBACK, Dialect, detect
@@ -30,6 +31,7 @@ QUESTION = Message("user", "ProbeQuestion")
 FOLLOW_UP = Message("user", "ProbeFollowUp")
 ANSWER = Message("assistant", "ProbeAnswer", reasoning="ProbeConclusion")
 _LATE_SYSTEM = Message("system", "ProbeReminder")
+_ID_FORMS: Final = ("any", "nine_characters")
 
 
 def tool_round(*numbers: int) -> list[Message]:
@@ -81,17 +83,17 @@ class _Prober:
         """The way to pass calls under which the template writes them in a known dialect."""
         turn, result = tool_round(1)
         written = False
-        for as_text, null, nine in product((False, True), repeat=3):
-            tried = replace(
-                traits, arguments_as_text=as_text, null_beside_calls=null, nine_character_ids=nine
-            )
+        for as_text, null, ids in product((False, True), (False, True), _ID_FORMS):
+            tried = replace(traits, arguments_as_text=as_text, null_beside_calls=null, ids=ids)
             if not self.shows(tried, [QUESTION, turn, result], TOOL):
                 continue
             written = True
             text = self.render(tried, [QUESTION, turn, result], TOOL)
             turn_text = text.partition(QUESTION.text)[2].partition(result.text)[0]
             if dialect := detect(turn_text, turn.calls[0], self.template.source):
-                return Findings(tried, dialect)
+                # Kimi numbers the call itself, and takes the id in the result for that number.
+                is_numbered = f"functions.{TOOL.name}:0" in turn_text
+                return Findings(replace(tried, ids="numbered") if is_numbered else tried, dialect)
         if written:
             log.warning(
                 "the chat template writes tool calls in a syntax that Strata does not know; the "
@@ -99,27 +101,46 @@ class _Prober:
             )
         return None
 
+    def tools(self, traits: Traits) -> Traits:
+        """The finer points of a template that writes calls."""
+        turn, result = tool_round(1)
+        talking = [QUESTION, Message("assistant", "ProbeAside", turn.reasoning, turn.calls), result]
+        text = self.attempt(traits, talking, TOOL)
+        return replace(
+            traits,
+            lists_tools=TOOL.description in self.attempt(traits, [QUESTION], TOOL),
+            parallel_calls=self.shows(traits, [QUESTION, *tool_round(1, 2)], TOOL),
+            text_beside_calls=bool(text),
+            text_after_results=talking[1].text in text.partition(result.text)[2],
+            # Mistral Nemo's loses the system text as soon as a call is made.
+            leading_system=self.shows(traits, [SYSTEM, QUESTION, turn, result], TOOL),
+        )
+
+    def takes_reasoning_as_block(self, traits: Traits, dialect: Dialect) -> bool:
+        loop = [QUESTION, *tool_round(1)]
+        closed = loop[1].reasoning + dialect.think_close
+        return (
+            bool(dialect.thinking)
+            and loop[1].reasoning not in self.attempt(traits, loop, TOOL)
+            and closed in self.attempt(replace(traits, reasoning_as_block=True), loop, TOOL)
+        )
+
 
 def probe(template: Template, tokenizer: PromptTokenizer, dialect: Dialect | None) -> Findings:
     """`dialect` overrides the one detected."""
     prober = _Prober(template, tokenizer)
     traits = Traits(leading_system=prober.shows(Traits(), [SYSTEM, QUESTION]))
-    plain = replace(traits, lists_tools=False, writes_calls=False)
     found = prober.calls(traits)
-    if found is None and dialect is not None and dialect is not FALLBACK:
-        found = Findings(traits, dialect)
-    traits = found.traits if found else plain
+    dialect = dialect or (found.dialect if found else FALLBACK)
+    if found or dialect is not FALLBACK:
+        traits = prober.tools(found.traits if found else traits)
+    else:
+        traits = replace(traits, lists_tools=False, writes_calls=False)
     loop = [QUESTION, *tool_round(1)]
-    talking = [QUESTION, Message("assistant", "ProbeAside", "ProbeThought", loop[1].calls), loop[2]]
-    if traits.writes_calls:
-        traits = replace(
-            traits,
-            lists_tools=TOOL.description in prober.attempt(traits, [QUESTION], TOOL),
-            parallel_calls=prober.shows(traits, [QUESTION, *tool_round(1, 2)], TOOL),
-            text_beside_calls=bool(prober.attempt(traits, talking, TOOL)),
-        )
     traits = replace(
         traits,
+        usage=dialect.calls.example,
+        reasoning_as_block=prober.takes_reasoning_as_block(traits, dialect),
         user_after_user=traits.writes_calls and prober.shows(traits, [QUESTION, FOLLOW_UP]),
         user_after_result=prober.shows(traits, [*loop, FOLLOW_UP], TOOL),
         late_system=all(
@@ -127,7 +148,7 @@ def probe(template: Template, tokenizer: PromptTokenizer, dialect: Dialect | Non
         ),
     )
     _check(prober, traits, [SYSTEM, *loop, ANSWER, FOLLOW_UP])
-    return Findings(traits, dialect or (found.dialect if found else FALLBACK))
+    return Findings(traits, dialect)
 
 
 def _check(prober: _Prober, traits: Traits, conversation: list[Message]) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -15,10 +15,6 @@ from strata.prompt.tokenizer import PromptTokenizer
 Json = dict[str, Any]
 
 _TOOL_LIST = "# Tools\n\nYou can call these tools:\n<tools>\n{}\n</tools>"
-_HERMES_USAGE = (
-    "\n\nTo call a tool, write:\n<tool_call>\n"
-    '{"name": "the tool\'s name", "arguments": {"a parameter": "its value"}}\n</tool_call>'
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,13 +26,18 @@ class Traits:
     user_after_user: bool = True
     user_after_result: bool = True
     lists_tools: bool = True
+    # An example of a call, to follow Strata's own list of tools where the template writes none.
+    usage: str = ""
     # Without this, calls and results are written into the text as Hermes JSON.
     writes_calls: bool = True
     parallel_calls: bool = True
     text_beside_calls: bool = True
+    # A turn's text is written after its results, and ends the turn before the model can go on.
+    text_after_results: bool = False
     arguments_as_text: bool = False
     null_beside_calls: bool = False
-    nine_character_ids: bool = False
+    reasoning_as_block: bool = False
+    ids: Literal["any", "nine_characters", "numbered"] = "any"
 
 
 class Shaper:
@@ -55,9 +56,7 @@ class Shaper:
             escaped = [self._as_hermes(message) for message in escaped]
         elif not self.traits.parallel_calls:
             escaped = list(_as_pairs(escaped))
-        shaped = self._joined(escaped)
-        names = {call.id: call.name for message in shaped for call in message.calls}
-        variables: Json = {"messages": [self._message(message, names) for message in shaped]}
+        variables: Json = {"messages": list(self._messages(self._joined(escaped)))}
         # Some templates take an empty list for a list of tools.
         return variables | {"tools": listed} if listed else variables
 
@@ -79,8 +78,8 @@ class Shaper:
 
     def _with_tool_list(self, messages: list[Message], tools: list[Json]) -> list[Message]:
         text = _TOOL_LIST.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
-        if not self.traits.writes_calls:
-            text += _HERMES_USAGE
+        if self.traits.usage:
+            text += f"\n\nTo call a tool, write:\n{self.traits.usage}"
         if messages and messages[0].role == "system":
             return [_join(messages[0], Message("system", text)), *messages[1:]]
         return [Message("system", text), *messages]
@@ -125,34 +124,46 @@ class Shaper:
             body.insert(0, Message("user"))
         return head + body
 
-    def _message(self, message: Message, call_names: dict[str, str]) -> Json:
-        shaped: Json = {"role": message.role, "content": message.text}
-        reasoning = message.reasoning
-        if message.role == "tool":
-            shaped["tool_call_id"] = self._id(message.call_id)
-            shaped["name"] = call_names.get(message.call_id, "")
-        if message.calls:
-            shaped["tool_calls"] = [self._call(call) for call in message.calls]
-            if not self.traits.text_beside_calls:
-                reasoning = "\n\n".join(filter(None, (reasoning, message.text)))
-                shaped["content"] = ""
-            if self.traits.null_beside_calls:
-                shaped["content"] = shaped["content"] or None
-        if reasoning:
-            shaped |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)
-        return shaped
+    def _messages(self, messages: list[Message]) -> Iterator[Json]:
+        traits = self.traits
+        last_user = max(index for index, message in enumerate(messages) if message.role == "user")
+        # By the client's id, which a later turn may use again.
+        calls: dict[str, Json] = {}
+        for index, message in enumerate(messages):
+            shaped: Json = {"role": message.role, "content": message.text}
+            reasoning = message.reasoning
+            if message.role == "tool":
+                call = calls[message.call_id]
+                shaped |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+            if message.calls:
+                shaped["tool_calls"] = [self._call(c, n) for n, c in enumerate(message.calls)]
+                calls.update(zip((c.id for c in message.calls), shaped["tool_calls"], strict=True))
+                is_open = last_user < index < len(messages) - 1
+                if not traits.text_beside_calls or (traits.text_after_results and is_open):
+                    reasoning = "\n\n".join(filter(None, (reasoning, message.text)))
+                    shaped["content"] = ""
+                if traits.null_beside_calls:
+                    shaped["content"] = shaped["content"] or None
+            if reasoning and traits.reasoning_as_block:
+                thinking = {"type": "thinking", "thinking": reasoning}
+                shaped["content"] = [thinking, {"type": "text", "text": message.text}]
+            elif reasoning:
+                shaped |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)
+            yield shaped
 
-    def _call(self, call: ToolCall) -> Json:
+    def _call(self, call: ToolCall, place: int) -> Json:
         arguments = self._arguments(call)
         if self.traits.arguments_as_text:
             arguments = json.dumps(arguments, ensure_ascii=False)
         function = {"name": call.name, "arguments": arguments}
-        return {"id": self._id(call.id), "type": "function", "function": function}
+        return {"id": self._id(call, place), "type": "function", "function": function}
 
-    def _id(self, call_id: str) -> str:
-        if self.traits.nine_character_ids and not (len(call_id) == 9 and call_id.isalnum()):
-            return blake2b(call_id.encode()).hexdigest()[:9]
-        return self._tokenizer.escape(call_id)
+    def _id(self, call: ToolCall, place: int) -> str:
+        if self.traits.ids == "numbered":
+            return f"functions.{call.name}:{call.id if call.id.isdecimal() else place}"
+        if self.traits.ids == "nine_characters" and not (len(call.id) == 9 and call.id.isalnum()):
+            return blake2b(call.id.encode()).hexdigest()[:9]
+        return self._tokenizer.escape(call.id)
 
 
 def _join(first: Message, second: Message) -> Message:
