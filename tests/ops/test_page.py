@@ -32,7 +32,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     """Fails the test on a script error, a dialog, a breach of the policy or a foreign request."""
-    page, faults, origins = browser.new_page(viewport={"width": 1040, "height": 800}), [], set()
+    page, faults, origins = browser.new_page(viewport={"width": 1040, "height": 880}), [], set()
     page.on("pageerror", lambda error: faults.append(error))
     page.on("dialog", lambda dialog: faults.append(dialog))
     page.on("console", lambda line: "Policy" in line.text and faults.append(line.text))

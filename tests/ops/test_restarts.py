@@ -24,7 +24,7 @@ from tests.support.cold import TOLERANCE, ColdModel
 from tests.support.process import PATIENCE_SECONDS, STRATA, launch
 from tests.support.programs import program, unavailable
 
-KILLS = 50
+KILLS_PER_FOLDER = 25
 MAX_ROUNDS = 10
 
 
@@ -129,28 +129,38 @@ def freeze_during_a_write(server, folder):
             if half_written(folder):
                 return
             os.kill(server.pid, signal.SIGCONT)
+        time.sleep(0.0005)
     raise TimeoutError("no state file was written")
 
 
-def test_kills_lose_no_finished_turn_and_change_no_reply(tmp_path, cold):
-    moments, agents = random.Random(4), ([], [])
+def kill_repeatedly(folder, seed):
+    """Gives the conversations, each of which has had one more round since the last kill."""
+    moments, agents = random.Random(seed), ([], [])
     # With so little RAM, state goes to disk in the middle of the loop.
     flags = (*FLAGS, "--cache-ram", 2)
-    for kill in range(KILLS):
-        with ThreadPoolExecutor() as pool, launch(scripted(), *flags, cache_dir=tmp_path) as server:
+    for kill in range(KILLS_PER_FOLDER):
+        with ThreadPoolExecutor() as pool, launch(scripted(), *flags, cache_dir=folder) as server:
             work = [pool.submit(keep_busy, server, a, 1000 * n) for n, a in enumerate(agents)]
-            time.sleep(moments.uniform(0, 0.8))
+            time.sleep(moments.uniform(0, 1))
             if kill % 5 == 0:
-                freeze_during_a_write(server, tmp_path)
+                freeze_during_a_write(server, folder)
             server.kill()
             for future in work:
                 future.result()
         assert "Traceback" not in server.log
 
     loops = [loop for agent in agents for loop in agent]
-    with launch(scripted(), *flags, cache_dir=tmp_path) as server:
-        assert not half_written(tmp_path)
+    with launch(scripted(), *flags, cache_dir=folder) as server:
+        assert not half_written(folder)
         for loop in loops:
             loop.play(server)
-    assert sum(len(loop.replies) - 1 for loop in loops) > 0
-    assert max(cold.error(*loop.replies) for loop in loops) < TOLERANCE
+    return loops
+
+
+def test_fifty_kills_lose_no_finished_turn_and_change_no_reply(tmp_path, cold):
+    # Two folders at once, since most of the time goes to starting Python.
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(kill_repeatedly, tmp_path / str(seed), seed) for seed in (1, 2)]
+    for loops in (run.result() for run in runs):
+        assert any(len(loop.replies) > 1 for loop in loops)
+        assert max(cold.error(*loop.replies) for loop in loops) < TOLERANCE

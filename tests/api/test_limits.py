@@ -1,0 +1,55 @@
+import json
+import subprocess
+import sys
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from strata.api import limits
+from strata.errors import InvalidRequestError
+from tests.api.wire import PATHS, body
+from tests.support.assets import ROOT, scripted
+
+awkward_text = st.text('"\\[]{},a\n')
+json_values = st.recursive(
+    awkward_text | st.integers(),
+    lambda inner: st.lists(inner) | st.dictionaries(awkward_text, inner),
+    max_leaves=15,
+)
+
+
+def depth_of(value):
+    if not isinstance(value, list | dict):
+        return 0
+    return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.lists(json_values, max_size=3), st.integers(1, 40))
+def test_the_scan_finds_the_true_depth_however_the_body_is_cut(value, chunk_bytes):
+    raw = json.dumps(value).encode()
+    with patch.multiple(limits, _CHUNK_BYTES=chunk_bytes, MAX_DEPTH=depth_of(value)):
+        limits.check_structure(raw)
+        limits.MAX_DEPTH -= 1
+        with pytest.raises(InvalidRequestError, match="nested"):
+            limits.check_structure(raw)
+
+
+def test_a_chunked_body_past_the_limit_is_refused(server):
+    chunks = (b" " * 2**20 for _ in range(limits.MAX_BODY_BYTES // 2**20 + 1))
+    assert server.http.post(PATHS["chat"], content=chunks).status_code == 413
+
+
+def test_a_large_agent_request_is_within_every_limit(server):
+    messages = [{"role": ("user", "assistant")[i % 2], "content": "[{" * 20} for i in range(4001)]
+    tools = [{"name": f"t{i}", "input_schema": {"description": "x" * 500}} for i in range(300)]
+    request = body("messages", messages=messages, tools=tools)
+    assert server.http.post("/v1/messages/count_tokens", json=request).json()["input_tokens"] > 0
+
+
+def test_input_past_each_limit_is_refused_under_a_cap_on_memory_and_time():
+    command = [sys.executable, "-m", "tests.api.past_limits", scripted("hybrid")]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert run.returncode == 0, run.stdout + run.stderr

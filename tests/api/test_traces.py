@@ -1,0 +1,130 @@
+"""Replay what real clients sent, with the recorded replies as the sampler's choices.
+
+STRATA_TRACES names a folder of JSONL files, one request a line: `path`, `headers`, `body`, and the
+`reply` that a mock server gave. With `pytest -s`, each request is printed with what it read.
+"""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.api.wire import counting_reads, events_in, floor_of
+from tests.support.agent import SLACK_TOKENS, call_text
+from tests.support.assets import scripted
+from tests.support.server import serve
+
+FOLDER = os.environ.get("STRATA_TRACES")
+TRACES = sorted(Path(FOLDER).glob("*.jsonl")) if FOLDER else []
+
+# Requests that do more than append, by file and line from 0. All others must read their floor.
+EDITS = {}
+
+
+@pytest.fixture(scope="module")
+def roomy():
+    with serve(scripted("hybrid", width=128), ctx_size=32768, flash_attn="on") as server:
+        yield server
+
+
+def spelled(recorded):
+    """The recorded reply as Qwen3.5 would write it."""
+    calls = []
+    for call in recorded.get("tool_calls", []):
+        try:
+            arguments = json.loads(call["arguments"])
+        except ValueError:
+            # Tagged parameters cannot be broken JSON. The client's repair is an edit either way.
+            arguments = json.loads(call["arguments"] + '"}')
+        texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
+        calls.append(call_text(call["name"], **texts))
+    text = (recorded.get("text") or "") + "\n".join(calls) + recorded.get("text_after", "")
+    return f"{recorded.get('reasoning') or ''}</think>{text}"
+
+
+def found_in(value, key):
+    """Every distinct non-empty value of this key, at any depth, in order."""
+    found = []
+    if isinstance(value, dict) and isinstance(value.get(key), str):
+        found.append(value[key])
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            found += found_in(item, key)
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def id_pairs(recorded, events):
+    """Each of the mock's opaque strings, with the one that Strata sent in its place."""
+    ids = found_in(events, "id") + found_in(events, "call_id")
+    calls = recorded.get("tool_calls", [])
+
+    def ours(*prefixes):
+        return [id for id in ids if id.startswith(prefixes)]
+
+    yield from zip([call["id"] for call in calls], ours("call_", "toolu_"), strict=True)
+    yield from zip([call.get("item_id") for call in calls], ours("fc_"), strict=False)
+    for key, values in {
+        "reasoning_id": ours("rs_"),
+        "message_id": ours("msg_"),
+        "signature": found_in(events, "signature"),
+        "encrypted_content": found_in(events, "encrypted_content"),
+    }.items():
+        yield from zip([recorded.get(key)], values, strict=False)
+
+
+class Replay:
+    def __init__(self, server, salt):
+        self.server, self.salt, self.ids, self.prompts = server, salt, {}, []
+
+    def post(self, line):
+        content = json.dumps(line["body"] | {"cache_salt": self.salt})
+        for theirs, ours in self.ids.items():
+            content = content.replace(json.dumps(theirs), json.dumps(ours))
+        response = self.server.http.post(line["path"], content=content, headers=line["headers"])
+        assert response.status_code == 200, response.text
+        return response
+
+    def generate(self, line):
+        """The tokens read, the floor, and Strata's own report."""
+        self.server.wait_idle()
+        self.server.say(spelled(line["reply"]))
+        with counting_reads(self.server) as reads:
+            response = self.post(line)
+        streamed = line["body"].get("stream")
+        events = list(events_in(response.text.split("\n"))) if streamed else [response.json()]
+        self.ids |= {theirs: ours for theirs, ours in id_pairs(line["reply"], events) if theirs}
+        return reads[0], self._floor(self.server.last.prompt_ids.tolist()), events[-1]["strata"]
+
+    def _floor(self, ids):
+        """A new conversation may not read tools and system text that an earlier one had."""
+        (end,) = self.server.tokenize("<|im_end|>")
+        head = ids[: ids.index(end)]
+        known = any(prompt[: len(head)] == head for prompt in self.prompts)
+        self.prompts.append(ids)
+        return min(floor_of(self.server, ids), len(ids) - len(head) * known)
+
+
+@pytest.mark.skipif(not FOLDER, reason="STRATA_TRACES is not set")
+def test_the_folder_holds_traces():
+    assert TRACES
+
+
+@pytest.mark.parametrize("trace", TRACES, ids=lambda path: path.stem)
+def test_every_request_is_answered_and_appends_read_the_floor(roomy, trace):
+    replay, beyond_floor = Replay(roomy, trace.stem), set()
+    edits = EDITS.get(trace.stem, {})
+    for number, line in enumerate(map(json.loads, trace.read_text().splitlines())):
+        if "count_tokens" in line["path"]:
+            assert replay.post(line).json()["input_tokens"] > 0
+            continue
+        read, floor, report = replay.generate(line)
+        print(
+            f"{trace.stem}[{number}] read {read}, floor {floor}",
+            edits.get(number, ""),
+            report["misses"],
+        )
+        assert read == report["prompt_tokens"] - report["cached_tokens"]
+        if read > floor + SLACK_TOKENS:
+            beyond_floor.add(number)
+    assert beyond_floor == set(edits)

@@ -1,0 +1,173 @@
+"""A family's grammar takes what its template writes, and its parser reads what the grammar takes."""
+
+import json
+import random
+import re
+
+import numpy as np
+import pytest
+
+from strata.conversation import JsonOutput, Tool, ToolChoice
+from strata.dialects import DIALECTS
+from strata.errors import InvalidRequestError
+from tests.dialects.families import FAMILIES, family
+from tests.support.replies import END, Script, Speaker
+
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "path": {"type": "string", "maxLength": 12},
+        "path_kind": {"enum": ["file", "file list"]},
+        "code": {"type": "string", "pattern": "^[a-c/]{2}$"},
+        "count": {"type": ["integer", "null"], "minimum": 1, "maximum": 99},
+        "force": {"type": "boolean"},
+        "spans": {"type": "array", "items": {"$ref": "#/$defs/span"}, "maxItems": 2},
+    },
+    "required": ["path", "count"],
+    "additionalProperties": False,
+    "$defs": {
+        "span": {
+            "type": "object",
+            "properties": {"to": {"type": "integer", "minimum": 0, "maximum": 9}},
+            "required": ["to"],
+            "additionalProperties": False,
+        }
+    },
+}
+EDIT = Tool("edit", parameters=PARAMETERS, strict=True)
+NOTE = Tool("edit_note", parameters={"properties": {"text": {"type": "string"}}})
+GOOD = {"count": None, "force": True, "path": "a\nb", "spans": [{"to": 3}], "path_kind": "file"}
+REQUIRED = ToolChoice("required")
+EVERY_DIALECT = pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+
+
+def fits(arguments):
+    spans = arguments.get("spans", [])
+    return (
+        {"path", "count"} <= arguments.keys() <= PARAMETERS["properties"].keys()
+        and len(arguments["path"]) <= 12
+        and arguments.get("path_kind", "file") in ("file", "file list")
+        and re.fullmatch("[a-c/]{2}", arguments.get("code", "ab"))
+        and arguments["count"] in (None, *range(1, 100))
+        and isinstance(arguments.get("force", True), bool)
+        and len(spans) <= 2
+        and all(span.keys() == {"to"} and span["to"] in range(10) for span in spans)
+    )
+
+
+class Noise(Script):
+    """Wants to end the turn, and under a mask takes any letter, digit or needed token."""
+
+    def __init__(self, seed):
+        super().__init__(())
+        self._rng = random.Random(seed)
+
+    def sample(self, logits, allowed=None):
+        if allowed is None:
+            return END
+        tokens = np.flatnonzero(allowed).tolist()
+        plain = [token for token in tokens if token < 128 and chr(token).isalnum()]
+        return self._rng.choice(plain if len(plain) > 40 and self._rng.random() < 0.8 else tokens)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_strict_tool_takes_the_templates_own_call(name):
+    dialect = family(name).dialect
+    calls = [("edit", GOOD), ("edit_note", {"text": "hi", "extra": [1]})]
+    calls = calls if dialect.calls.parallel else calls[:1]
+    text = family(name).calls_text(calls).strip()
+    if dialect.name == "harmony":
+        # The model names the function after the channel, and its template before.
+        text = dialect.calls.head.format(name="edit") + text.partition("<|message|>")[2]
+    outcome = Speaker(dialect).say(text, [EDIT, NOTE])
+    assert (outcome.written, outcome.calls) == (text, calls)
+
+
+@EVERY_DIALECT
+@pytest.mark.parametrize("marker_tokens", [True, False])
+def test_a_forced_call_fits_its_schema_whatever_the_model_wants(dialect, marker_tokens):
+    speaker = Speaker(dialect, marker_tokens=marker_tokens)
+    choice = ToolChoice("required", ("edit",))
+    for seed in range(8):
+        outcome = speaker.say(Noise(seed), [NOTE, EDIT], tool_choice=choice, max_tokens=3000)
+        [(name, arguments)] = outcome.calls
+        assert name == "edit" and fits(arguments), outcome.written
+        assert (outcome.text, outcome.sampled.whole) == ("", True)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_strict_tool_is_held_to_its_schema_once_it_is_called(name):
+    dialect = family(name).dialect
+    speaker = Speaker(dialect)
+    text = family(name).calls_text([("edit", {"count": 700, "path": "a"})]).strip()
+    text = dialect.calls.opening if dialect.name == "harmony" else text[: text.index("700") + 3]
+    script = Script(speaker.tokens(text), prefer=b"<)]}\"',\n")
+    [(_, arguments)] = speaker.say(script, [EDIT], max_tokens=2000).calls
+    assert fits(arguments)
+
+
+@EVERY_DIALECT
+def test_text_passes_where_calls_are_constrained(dialect):
+    outcome = Speaker(dialect).say(dialect.text_header + "Use <b> and {x}, é.", [EDIT])
+    assert outcome.text == "Use <b> and {x}, é."
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_no_call_gets_past_a_ban(name):
+    dialect = family(name).dialect
+    text = family(name).calls_text([("edit_note", {"text": "hi"})])
+    outcome = Speaker(dialect).say(text, [NOTE], tool_choice=ToolChoice("none"))
+    assert outcome.calls == [] and dialect.calls.opening not in outcome.written
+
+
+@EVERY_DIALECT
+def test_json_output_is_held_to_its_schema(dialect):
+    for seed in range(4):
+        output = JsonOutput(PARAMETERS, strict=True)
+        assert fits(json.loads(Speaker(dialect).say(Noise(seed), output=output).text))
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "gpt-oss" not in name])
+def test_json_output_leaves_room_for_a_call(name):
+    speaker, output = Speaker(family(name).dialect), JsonOutput({"type": "object"})
+    calls = [("edit_note", {"text": "hi"})]
+    assert speaker.say(family(name).calls_text(calls).strip(), [NOTE], output=output).calls == calls
+    answer = '{\n  "name": "<tool_call> x"\n}'
+    assert speaker.say(answer, [NOTE], output=output).text == answer
+
+
+ODD_PROPERTIES = [
+    {"type": "string", "pattern": "\\S"},
+    {"type": "string", "pattern": "^(?!x)a"},
+    {"type": "string", "maxLength": 100000},
+    {},
+    {"$ref": "#"},
+    {"$ref": "#/properties/a"},
+    {"$ref": "#/nowhere"},
+    {"type": "array", "uniqueItems": True},
+    {"type": "string", "format": "path"},
+    {"type": "text", "enum": 3},
+    {"allOf": [{"type": "integer"}, {"minimum": 3}], "oneOf": [{}, {}]},
+    {"const": "<|eos|>"},
+]
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3-coder", "deepseek-v4", "gemma-4", "lfm2"])
+def test_only_a_strict_schema_is_refused(name):
+    speaker = Speaker(DIALECTS[name])
+    schemas = [{"type": "object", "properties": {"a": odd}} for odd in ODD_PROPERTIES]
+    schemas += [{"type": "string"}, {"minProperties": 1}, {"properties": 3, "required": "a"}]
+    for schema in schemas:
+        script = Script((), prefer=b")}/<\"'a")
+        tools = [Tool("odd", parameters=schema)]
+        assert speaker.say(script, tools, tool_choice=REQUIRED, max_tokens=400).steps, schema
+    odd = Tool("odd", parameters={"properties": {"a": ODD_PROPERTIES[1]}}, strict=True)
+    with pytest.raises(InvalidRequestError, match="'odd'"):
+        speaker.say("", [EDIT, odd])
+
+
+def test_a_tool_with_very_many_properties_is_held_in_their_order():
+    properties = {f"p{n}": {"type": "boolean"} for n in range(70)}
+    tool = Tool("f", parameters={"properties": properties, "required": ["p3", "p69"]})
+    outcome = Speaker(DIALECTS["hermes"]).say(Noise(0), [tool], tool_choice=REQUIRED)
+    assert {"p3", "p69"} <= outcome.calls[0][1].keys()
