@@ -1,0 +1,157 @@
+"""A real edit reaches the model, costs no more than it must, and is reported where it is."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from tests.support.agent import (
+    GREP,
+    SLACK_TOKENS,
+    WRITE_FILE,
+    Agent,
+    call_text,
+    filler,
+    forgetful,
+    results,
+    thought,
+    with_arguments,
+)
+from tests.support.assets import scripted
+from tests.support.cold import TOLERANCE, WITH_IDS, ColdModel
+from tests.support.transcript import CHAT, Result, system, user
+
+START = [system(filler(60)), user(f"Write the notes. {filler(20, 1)}")]
+
+
+def where(agent, index):
+    """How the protocol's body names the message at `index`, for turns of one call and no text."""
+    return {
+        "chat": f"messages[{index}]",
+        "messages": f"messages[{index - 1}]",
+        "responses": f"input[{index}]",
+    }[agent.protocol.name]
+
+
+def assert_change(answer, place, words):
+    [miss] = [miss for miss in answer.misses if miss["cause"] == "changed"]
+    assert (miss["where"], miss["detail"]) == (place, f"{place}, {words}")
+    assert "excerpt" not in miss
+    reread = sum(miss["tokens"] for miss in answer.misses)
+    assert reread == answer.body["strata"]["reread_tokens"]
+    if answer.floor_tokens:
+        assert reread == answer.read_tokens - answer.floor_tokens
+
+
+def test_e1_user_message_changed(agent):
+    messages, last = agent.loop(START, 3)
+    messages[1] = user("Write other notes.")
+    answer = agent.ask(messages)
+    assert "Write the notes." not in answer.prompt
+    assert answer.cached_tokens >= agent.position(answer, "Write other") - SLACK_TOKENS
+    assert last.turn.reasoning.strip() in answer.prompt
+    assert_change(answer, where(agent, 1), "user message, changed")
+    agent.ask([*messages, answer.turn, *results(answer.turn)]).assert_floor()
+
+
+def test_e1_old_result_changed(agent):
+    messages, _ = agent.loop(START, 3)
+    messages[5] = Result(messages[5].call_id, "[trimmed]")
+    answer = agent.ask(messages)
+    assert "result 1" not in answer.prompt
+    assert answer.cached_tokens >= agent.position(answer, "[trimmed]") - 2 * SLACK_TOKENS
+    assert_change(answer, where(agent, 5), "tool result, changed")
+
+
+def test_e1_under_keep_old_reasoning_survives_the_edit(server_with, protocol):
+    agent = Agent(server_with(old_reasoning="keep"), protocol)
+    messages, called = agent.loop(START, 1)
+    messages += [agent.ask(messages, say=thought("All written.", "Done.")).turn, user("More.")]
+    messages[1] = user("Write other notes.")
+    prompt = agent.ask(messages).prompt
+    assert "Write other notes." in prompt
+    assert called.turn.reasoning.strip() in prompt
+    assert "All written.\n</think>\n\nDone.<|im_end|>\n<|im_start|>user\nMore." in prompt
+
+
+@pytest.mark.parametrize("edit", ["value", "name"])
+def test_e2_call_changed(agent, edit):
+    first = agent.ask(START, say=thought("My own plan.", call_text(path="a", content=filler(30))))
+    turn = forgetful(first.turn)
+    if edit == "value":
+        turn, shown = with_arguments(turn, path="b"), call_text(path="b", content=filler(30))
+    else:
+        turn = replace(turn, calls=(replace(turn.calls[0], name="invalid"),))
+        shown = call_text("invalid", path="a", content=filler(30))
+    messages = [*START, turn, *results(turn)]
+    answer = agent.ask(messages)
+    assert thought("My own plan.", shown) + "<|im_end|>" in answer.prompt
+    assert answer.cached_tokens >= len(first.prompt_ids)
+    assert_change(answer, where(agent, 2), "assistant turn, changed")
+    agent.ask([*messages, answer.turn, *results(answer.turn)]).assert_floor()
+
+
+def test_e3_summary_replaces_the_early_history(agent):
+    messages, _ = agent.loop(START, 4)
+    answer = agent.ask([START[0], user("Summary of the work so far."), *messages[6:]])
+    assert "result 0" not in answer.prompt
+    assert "result 3" in answer.prompt
+    start = agent.position(answer, "Summary of")
+    assert start - SLACK_TOKENS <= answer.cached_tokens <= start
+    assert_change(answer, where(agent, 1), "user message, changed")
+
+
+def test_e4_nothing_leaks_from_another_conversation(server_with, memory):
+    agent = Agent(server_with(), CHAT)
+    agent.ask([START[0], user(f"Pineapple. {filler(400, 2)}")])
+    answer = agent.ask([START[0], user("Another question.")], extra=WITH_IDS)
+    assert answer.cached_tokens > 0
+    with closing(ColdModel(scripted(memory))) as cold:
+        assert cold.error(answer.body) < TOLERANCE
+
+
+def test_e5_tool_removed(agent):
+    messages, _ = agent.loop(START, 2)
+    answer = agent.ask(messages, [WRITE_FILE])
+    assert GREP["description"] not in answer.prompt
+    assert_change(answer, "tools[grep]", "tool, removed")
+
+
+def test_system_text_changed(agent):
+    messages, _ = agent.loop(START, 2)
+    answer = agent.ask([system(f"Today is Friday. {START[0].text}"), *messages[1:]])
+    assert "Today is Friday." in answer.prompt
+    place = "system" if agent.protocol.name == "messages" else where(agent, 0)
+    assert_change(answer, place, "system text, changed")
+
+
+def test_an_answer_with_other_text_is_an_edit(server_with, protocol):
+    agent = Agent(server_with(old_reasoning="keep"), protocol)
+    first = agent.ask(START, say=thought("Easy.", "It is four."))
+    turn = replace(forgetful(first.turn), text=f"It is five. {filler(20)}")
+    answer = agent.ask([*START, turn, user("Sure?")])
+    assert thought("Easy.", turn.text) in answer.prompt
+    assert_change(answer, where(agent, 2), "assistant turn, changed")
+
+
+def test_dropped_old_reasoning_is_reported(server_with):
+    agent = Agent(server_with(read_ahead=False, explain_text=True), CHAT)
+    messages, _ = agent.loop(START, 2)
+    messages += [agent.ask(messages, say=thought("Easy.", "Done.")).turn, user("More.")]
+    answer = agent.ask(messages)
+    [miss] = [miss for miss in answer.misses if miss["cause"] == "old_reasoning"]
+    assert "<tool_call>" in miss["excerpt"]
+    assert sum(m["tokens"] for m in answer.misses) == answer.read_tokens - answer.floor_tokens
+
+
+def test_an_eviction_is_reported(server_with):
+    agent = Agent(server_with(cache_ram_mib=4, parallel=1), CHAT)
+    messages, last = agent.loop(START, 1)
+    for seed in range(12):
+        Agent(agent.server).ask([system(filler(900, seed)), START[1]], max_tokens=1)
+    answer = agent.ask(messages)
+    sampled = len(last.prompt_ids) + len(last.reply_ids) - 1
+    assert answer.prompt_ids[:sampled] == last.prompt_ids + last.reply_ids[:-1]
+    [miss] = answer.misses
+    assert (miss["cause"], miss["tokens"]) == ("evicted", sampled - answer.cached_tokens)
+    assert f"from token {answer.cached_tokens} on" in miss["detail"]

@@ -1,0 +1,219 @@
+"""What clients do to a turn without meaning to change it costs nothing."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from tests.support.agent import (
+    GREP,
+    SLACK_TOKENS,
+    WRITE_FILE,
+    Agent,
+    call_text,
+    filler,
+    forgetful,
+    results,
+    thought,
+    with_arguments,
+)
+from tests.support.transcript import CHAT, PROTOCOLS, Result, Text, system, user
+
+START = [system(filler(60)), user("Write the notes.")]
+CALL = call_text(path="a", content="é")
+
+
+def assert_continues(first, second):
+    second.assert_floor()
+    sampled = first.prompt_ids + first.reply_ids[:-1]
+    assert second.prompt_ids[: len(sampled)] == sampled
+
+
+def replay(agent, say, change):
+    first = agent.ask(START, say=say)
+    turn = change(first.turn)
+    assert_continues(first, agent.ask([*START, turn, *results(turn)]))
+
+
+@pytest.mark.parametrize("reasoning", [None, "", "Something else entirely."])
+def test_r1_reasoning_dropped_or_changed(agent, reasoning):
+    replay(agent, None, lambda turn: replace(turn, reasoning=reasoning, seal=None))
+
+
+def test_r1_reasoning_under_another_key(server_with):
+    agent = Agent(server_with(), CHAT)
+    first = agent.ask(START)
+    messages = [*START, first.turn, *results(first.turn)]
+    body = agent.body(messages)
+    body["messages"][2]["reasoning"] = body["messages"][2].pop("reasoning_content")
+    assert_continues(first, agent.send(body, messages=messages))
+
+
+@pytest.mark.parametrize(
+    ("sampled", "replayed"),
+    [
+        ({}, '{"content": "\\u00e9", "path": "a"}'),
+        ({}, '{"path":"a","content":"é","mode":"overwrite"}'),
+        ({"timeout": 9000}, '{"path":"a","content":"é","timeout":9e3}'),
+        ({"timeout": '"9000"'}, '{"path":"a","content":"é","timeout":9000}'),
+    ],
+)
+def test_r2_arguments_respelled(agent, sampled, replayed):
+    say = thought("Plan.", call_text(path="a", content="é", **sampled))
+    replay(agent, say, lambda t: replace(t, calls=(replace(t.calls[0], arguments=replayed),)))
+
+
+def test_r3_text_trimmed(agent):
+    replay(agent, thought("Plan.", f"Checking:\n{CALL}"), lambda t: replace(t, text="Checking:"))
+
+
+def test_text_moved_before_the_calls(agent):
+    say = thought("Plan.", f"First.\n{CALL}\nThen more.")
+    replay(agent, say, lambda turn: replace(forgetful(turn), text="First.\n\nThen more."))
+
+
+def test_r4_sampled_ids_stay(agent):
+    tokenize = agent.server.tokenize
+    split = tokenize("Check") + tokenize(" th") + tokenize("e")
+    assert len(split) > len(tokenize("Check the"))
+    replay(agent, tokenize("Plan.\n</think>\n\n") + split + tokenize(CALL), forgetful)
+
+
+@pytest.mark.parametrize("rename", [lambda id: id.replace("_", ""), lambda id: "call_0"])
+def test_r5_ids_renamed(agent, rename):
+    def change(turn):
+        return replace(
+            forgetful(turn), calls=(replace(turn.calls[0], id=rename(turn.calls[0].id)),)
+        )
+
+    replay(agent, None, change)
+
+
+def test_r6_results_in_any_order(agent):
+    first = agent.ask(START, say=thought("Both.", f"{CALL}\n{call_text('grep', pattern='x')}"))
+    in_order = results(first.turn)
+    second = agent.ask([*START, first.turn, *reversed(in_order)])
+    assert_continues(first, second)
+    assert second.prompt.index("done 0") < second.prompt.index("done 1")
+    third = agent.ask([*START, first.turn, *in_order, second.turn, *results(second.turn)])
+    assert_continues(second, third)
+
+
+def test_r7_billing_line_is_dropped(agent):
+    def start(value):
+        return [system(f"x-anthropic-billing-header: cch={value};\n{START[0].text}"), START[1]]
+
+    first = agent.ask(start(1))
+    assert "billing" not in first.prompt
+    assert_continues(first, agent.ask([*start(2), first.turn, *results(first.turn)]))
+
+
+@pytest.mark.parametrize("role", ["system", "developer", "user"])
+def test_r8_late_message_stays_in_place(agent, role):
+    first = agent.ask(START)
+    messages = [*START, forgetful(first.turn), *results(first.turn), Text(role, "Mind the tests.")]
+    second = agent.ask(messages)
+    assert_continues(first, second)
+    assert second.prompt.index("Mind the tests.") > second.prompt.index("done 0")
+    assert_continues(second, agent.ask([*messages, second.turn, *results(second.turn)]))
+
+
+def test_r8_system_message_after_an_answer_starts_no_user_turn(server_with, protocol):
+    agent = Agent(server_with(read_ahead=False), protocol)
+    first = agent.ask(START, say=thought("Easy.", "Done."))
+    assert_continues(first, agent.ask([*START, forgetful(first.turn), system("Go on.")]))
+
+
+def test_r9_tools_in_any_order(agent):
+    shuffled = json.loads(json.dumps(WRITE_FILE, sort_keys=True))
+    messages, answer = agent.loop(START, 1)
+    for tools in ([GREP, WRITE_FILE], [shuffled, GREP]):
+        previous, answer = answer, agent.ask(messages, tools)
+        assert_continues(previous, answer)
+        messages += [answer.turn, *results(answer.turn)]
+    fresh = agent.ask([START[0], user("Another task.")], [GREP, shuffled])
+    assert fresh.cached_tokens >= agent.position(fresh, "Another task.") - SLACK_TOKENS
+
+
+def test_r10_side_requests_overwrite_nothing(agent):
+    messages, first = agent.loop(START, 2)
+    agent.ask([system("Name this chat."), START[1]], [], say=thought("Short.", "Notes"))
+    sub_agent = agent.ask([START[0], user("Search the code.")])
+    assert sub_agent.cached_tokens >= agent.position(sub_agent, "Search the") - SLACK_TOKENS
+    assert_continues(first, agent.ask(messages))
+
+
+def test_r11_retry_then_continue_the_first(agent):
+    first = agent.ask(START, say=thought("First idea.", CALL))
+    second = agent.ask(START, say=thought("Second idea.", CALL))
+    assert second.read_tokens <= SLACK_TOKENS
+    third = agent.ask([*START, forgetful(first.turn), *results(first.turn)])
+    assert_continues(first, third)
+    assert "Second idea." not in third.prompt
+
+
+def test_look_alike_answers_are_told_apart_by_what_follows(server_with, protocol):
+    agent = Agent(server_with(old_reasoning="keep"), protocol)
+    first = agent.ask(START, say=thought("First idea.", "Yes."))
+    messages = [*START, forgetful(first.turn), user("Sure?")]
+    second = agent.ask(messages, say=thought("Still.", "Quite."))
+    agent.ask(START, say=thought("Second idea.", "Yes."))
+    assert_continues(second, agent.ask([*messages, forgetful(second.turn), user("Thanks.")]))
+
+
+@pytest.mark.parametrize("rounds", ["tool rounds", "user turns"])
+def test_r12_few_checkpoints_are_kept_where_they_count(server_with, protocol, rounds):
+    agent = Agent(server_with(prompt_cache=8), protocol)
+    messages = [*START]
+    if rounds == "tool rounds":
+        messages += [agent.ask(messages, say=thought("Hm.", filler(30))).turn, user("Now do it.")]
+        messages, _ = agent.loop(messages, 40, say=thought("Go.", call_text("grep", pattern="x")))
+        last_user = 3
+    else:
+        for number in range(40):
+            turn = agent.ask(messages, say=thought("Hm.", f"Answer {number}.")).turn
+            messages += [forgetful(turn), user(f"Question {number}: {filler(12)}")]
+        agent.ask(messages)
+        last_user = len(messages) - 1
+    changed = agent.ask([*messages[:last_user], user("A changed question.")])
+    assert changed.cached_tokens >= agent.position(changed, "A changed") - SLACK_TOKENS
+    fresh = agent.ask([START[0], user("A new chat.")])
+    assert fresh.cached_tokens >= agent.position(fresh, "A new chat.") - SLACK_TOKENS
+
+
+@pytest.mark.parametrize("cut", ["max_tokens", "stop", "half_call", "in_thinking"])
+def test_r14_cut_off_turn(server_with, protocol, cut):
+    if cut == "stop" and protocol.name == "responses":
+        pytest.skip("Responses has no stop strings")
+    agent = Agent(server_with(old_reasoning="keep"), protocol)
+    said = thought(f"Long thought. {filler(20)}", f"Partial text HALT more\n{CALL}")
+    upto = {"max_tokens": " HALT", "half_call": "<parameter=content", "in_thinking": "\n</think>"}
+    if cut == "stop":
+        options = {"stop": ["HALT"]}
+    else:
+        options = {"max_tokens": len(agent.server.tokenize(said[: said.index(upto[cut])]))}
+    first = agent.ask(START, say=said, **options)
+    turn = replace(forgetful(first.turn), calls=())
+    second = agent.ask([*START, turn, user("Go on.")])
+    reply = agent.server.text_of(second.prompt_ids[len(first.prompt_ids) :])
+    visible = (turn.text or "").strip()
+    assert reply.startswith(f"Long thought. {filler(20)}\n</think>\n\n{visible}<|im_end|>")
+    assert second.cached_tokens >= len(first.prompt_ids)
+    assert bool(visible) == (cut != "in_thinking")
+    assert ("HALT" in visible) == (cut == "half_call")
+
+
+def test_a_conversation_keeps_its_cache_across_protocols(server_with):
+    messages, previous = [*START], None
+    for protocol in (*PROTOCOLS, CHAT):
+        answer = Agent(server_with(), protocol, salt="travelling").ask(messages)
+        if previous:
+            assert_continues(previous, answer)
+        previous = answer
+        messages += [answer.turn, Result(answer.turn.calls[0].id, f"by {protocol.name}")]
+
+
+def test_a_default_that_differs_is_an_edit(agent):
+    first = agent.ask(START, say=thought("Plan.", CALL))
+    turn = with_arguments(first.turn, mode="append")
+    assert "append" in agent.ask([*START, turn, *results(turn)]).prompt

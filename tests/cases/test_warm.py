@@ -1,0 +1,119 @@
+"""Conversations stay warm across user turns, other agents and restarts, at a bounded cost."""
+
+import time
+
+from tests.support.agent import SLACK_TOKENS, Agent, filler, forgetful, results, thought
+from tests.support.assets import scripted
+from tests.support.server import serve
+from tests.support.transcript import system, user
+
+START = [system(filler(600)), user("Write the notes.")]
+
+
+def finished_turn(agent):
+    """A tool loop and its answer, the same in every run, and the user's next message."""
+    messages, _ = agent.loop(START, 3, extra={"temperature": 0})
+    answer = agent.ask(messages, say=thought("All written.", "Done."))
+    return [*messages, forgetful(answer.turn), user("Now the tests.")], answer
+
+
+def test_the_next_user_turn_is_read_ahead(server_with, protocol):
+    agent = Agent(server_with(), protocol)
+    messages, answer = finished_turn(agent)
+    following = agent.ask(messages)
+    following.assert_floor()
+    assert "All written." not in following.prompt
+    assert following.body["strata"]["read_ahead_tokens"] == answer.read_ahead_tokens > 100
+
+    unhurried = Agent(server_with(read_ahead=False), protocol)
+    messages, answer = finished_turn(unhurried)
+    assert answer.read_ahead_tokens == 0
+    assert unhurried.ask(messages).prompt_ids == following.prompt_ids
+
+
+def test_keeping_old_reasoning_needs_no_read_ahead(server_with):
+    agent = Agent(server_with(old_reasoning="keep"))
+    messages, answer = finished_turn(agent)
+    following = agent.ask(messages)
+    following.assert_floor()
+    assert answer.read_ahead_tokens == 0
+    assert "All written." in following.prompt
+
+
+def test_six_agents_take_turns(server_with):
+    agent = Agent(server_with())
+    chats = [agent.loop([START[0], user(f"Task {number}.")], 1)[0] for number in range(6)]
+    for messages in chats * 3:
+        answer = agent.ask(messages)
+        answer.assert_floor()
+        messages += [forgetful(answer.turn), *results(answer.turn)]
+
+
+def test_a_restart_loses_nothing(memory, tmp_path):
+    settings = {"cache_dir": tmp_path, "cache_disk_mib": 1024}
+    with serve(scripted(memory), **settings) as server:
+        agent = Agent(server, salt="kept")
+        looping, _ = agent.loop([START[0], user("Another task.")], 3)
+        answered, _ = finished_turn(agent)
+    with serve(scripted(memory), **settings) as server:
+        agent = Agent(server, salt="kept")
+        agent.ask(looping).assert_floor()
+        agent.ask(answered).assert_floor()
+        fresh = agent.ask([START[0], user("A new chat.")])
+        assert fresh.cached_tokens >= agent.position(fresh, "A new chat.") - SLACK_TOKENS
+
+
+def test_a_system_text_that_differs_far_in(server_with):
+    agent = Agent(server_with())
+
+    def chat(day):
+        text = f"{filler(2700)}\n{day} it is. {filler(200, 1)}"
+        answer = agent.ask([system(text), START[1]], max_tokens=1)
+        return answer, len(answer.prompt_ids) - agent.position(answer, day)
+
+    chat("Monday")
+    second, floor = chat("Tuesday")
+    assert second.read_tokens <= floor + agent.server.service.settings.checkpoint_every
+    third, floor = chat("Friday")
+    assert third.read_tokens <= floor + SLACK_TOKENS
+
+
+def test_ram_grows_by_the_round_and_not_by_the_context(memory):
+    with serve(scripted(memory)) as server:
+        agent, messages, sizes = Agent(server), [system(filler(3000)), START[1]], []
+        for _ in range(12):
+            messages, _ = agent.loop(messages, 1)
+            sizes.append(server.service.engine.stats().store.ram_bytes)
+    growth = [after - before for before, after in zip(sizes, sizes[1:], strict=False)]
+    assert max(growth) <= 1.1 * growth[0]
+    assert 0 < growth[0] < sizes[0] / 2
+
+
+def test_ram_stays_within_its_budget(memory):
+    with serve(scripted(memory), cache_ram_mib=4) as server:
+        agent, messages = Agent(server), START
+        for _ in range(25):
+            messages, answer = agent.loop(messages, 1)
+            assert server.service.engine.stats().store.ram_bytes <= 4 * 2**20
+    assert answer.cached_tokens > 0
+
+
+def test_state_is_written_when_idle_and_once(memory, tmp_path):
+    with serve(scripted(memory), cache_dir=tmp_path, cache_disk_mib=1024) as server:
+        agent, stats = Agent(server), server.service.engine.stats
+        messages, _ = agent.loop(START, 20)
+        assert stats().store.written_bytes == 0
+        deadline = time.monotonic() + 60
+        while not stats().store.written_bytes:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        _, answer = agent.loop(messages, 30)
+        server.service.close()
+        written = stats().store.written_bytes
+    # Two KV heads of 64 half floats for keys and for values, in each layer of full attention.
+    kv_bytes = (len(answer.prompt_ids) + len(answer.reply_ids)) * 512 * LAYERS[memory]
+    kept = sum(path.stat().st_size for path in tmp_path.rglob("*.checkpoint"))
+    assert kv_bytes < written <= 1.5 * kv_bytes + kept
+
+
+LAYERS = {"hybrid": 1, "attention": 4, "sliding": 1}

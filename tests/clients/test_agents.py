@@ -1,0 +1,51 @@
+"""The real agents, configured by `strata connect`, with an empty home and no network."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.clients import install
+from tests.clients.session import IDLE_TIMEOUT_MS, TOOL_ROUNDS
+from tests.support.agent import SLACK_TOKENS, call_text
+from tests.support.assets import ROOT, scripted
+
+# Each one's shell tool, and its parameter.
+SHELLS = {
+    "claude": ("Bash", "command"),
+    "codex": ("exec_command", "cmd"),
+    "opencode": ("bash", "command"),
+    "pi": ("bash", "command"),
+}
+
+
+def session(client, folder, *options):
+    tool, parameter = SHELLS[client]
+    call = call_text(tool, **{parameter: "echo marker{}"})
+    call = call.removeprefix("<tool_call>").removesuffix("</tool_call>")
+    model = scripted("hybrid", call=call, think_tokens=4, call_tokens=2, width=128)
+    isolated = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    arguments = [client, model, install.executable(client), install.node_folder(client), folder]
+    module = [sys.executable, "-m", "tests.clients.session"]
+    subprocess.run([*isolated, *module, *arguments, *options], cwd=ROOT, check=True)
+    outcome = json.loads((folder / "outcome.json").read_text())
+    assert outcome["status"] == 0, outcome["output"]
+    print(client, outcome)
+    return outcome["rounds"]
+
+
+@pytest.mark.parametrize("client", SHELLS)
+def test_tool_rounds_read_the_floor(client, tmp_path):
+    rounds = session(client, tmp_path)
+    assert [len(entry["results"]) for entry in rounds] == list(range(TOOL_ROUNDS + 1))
+    assert all("marker" in result for result in rounds[-1]["results"])
+    for entry in rounds[1:]:
+        assert entry["read"] <= entry["floor"] + SLACK_TOKENS < rounds[0]["read"]
+
+
+@pytest.mark.parametrize("client", ["claude", "codex"])
+def test_heartbeats_hold_an_impatient_client_through_a_slow_read(client, tmp_path):
+    (only,) = session(client, tmp_path, "slow")
+    assert only["first_token_seconds"] > 2 * IDLE_TIMEOUT_MS / 1000

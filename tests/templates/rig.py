@@ -1,0 +1,84 @@
+"""A real template on the scripted hybrid, with its special tokens added to the vocabulary."""
+
+import json
+import re
+from contextlib import contextmanager
+from datetime import date
+from functools import cache
+
+from strata.prompt.jinja import Template
+from tests.support.agent import TOOLS
+from tests.support.assets import scripted, template_names, template_path
+from tests.support.server import serve
+from tests.support.transcript import CHAT
+
+_SPECIAL = re.compile(
+    r"<\|[\w:\"]+\|?>|<\w+\|>|<｜[^｜<>]+｜>|\[/?[A-Z_]{4,}\]|</?(?:seed|minimax):\w+>"
+)
+# The tokens with which these models end a turn. The vocabulary's own is `<|im_end|>`.
+_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|call|>", "<|return|>", "<turn|>", "<|tool_response>"),
+    *("<｜end▁of▁sentence｜>", "<|end_of_text|>", "[e~[", "<|observation|>", "<seed:eos>"),
+    *("<SPECIAL_12>", "<|END_OF_TURN_TOKEN|>", "<end_of_turn>", "<end_of_sentence>", "<|end|>"),
+    *("<|assistant_end|>", "<|end_of_msg|>", "<|role_end|>", "<|eot|>", "</assistant>"),
+)
+KEEP_REASONING = {"preserve_thinking": True, "clear_thinking": False, "drop_thinking": False}
+KEEP_REASONING |= {"truncate_history_thinking": False}
+
+
+@cache
+def _all_special_tokens():
+    sources = "".join(template_path(name).read_text() for name in template_names())
+    return sorted(set(_SPECIAL.findall(sources)) - {*_ENDS, "<|im_end|>"})
+
+
+@contextmanager
+def serve_template(name, **settings):
+    """Templates that end their turns alike share a model file."""
+    path = template_path(name)
+    ends = [end for end in _ENDS if end in path.read_text()]
+    ends += ["<|user|>"] * ("<|observation|>" in ends)
+    # Harmony's ends a message, and not the turn.
+    inner = [ends.pop()] if "<|call|>" in ends else []
+    model = scripted(width=128, markers=_all_special_tokens() + inner, end_markers=ends)
+    with serve(model, chat_template_file=path, ctx_size=4096, **settings) as server:
+        yield server
+
+
+class Reference:
+    """The template's own rendering, with none of Strata's shaping in between."""
+
+    def __init__(self, server, name):
+        vocabulary = server.vocabulary
+        self._template = Template(
+            template_path(name).read_text(), vocabulary.bos_text, vocabulary.eos_text
+        )
+        self._reasoning_as_block = "Ministral" in name
+        self._ends = [server.text_of([token]) for token in vocabulary.end_tokens]
+
+    def render(self, messages, generation_prompt=True):
+        body = CHAT.body(messages, TOOLS)
+        for message in body["messages"]:
+            message["content"] = message["content"] or ""
+            for call in message.get("tool_calls", ()):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+            if message["role"] == "tool":
+                message["name"] = "write_file"
+            if reasoning := message.get("reasoning_content"):
+                message["thinking"] = reasoning
+                if self._reasoning_as_block:
+                    text = {"type": "text", "text": message["content"]}
+                    message["content"] = [{"type": "thinking", "thinking": reasoning}, text]
+        options = {"enable_thinking": True, "thinking": True, **KEEP_REASONING}
+        options["add_generation_prompt"] = generation_prompt
+        return self._template.render(body | options, date.today())
+
+    def through_end(self, text):
+        """The text through its first end token, if it has one."""
+        stops = [text.index(end) + len(end) for end in self._ends if end in text]
+        return text[: min(stops, default=len(text))]
+
+    def after_end(self, text, words):
+        """From the first end token after the last occurrence of `words`."""
+        rest = text.rpartition(words)[2]
+        return rest[min(rest.index(end) for end in self._ends if end in rest) :]

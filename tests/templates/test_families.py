@@ -1,0 +1,138 @@
+"""Each family's own template, through a tool loop and into a second user turn."""
+
+import json
+from dataclasses import replace
+from os.path import commonprefix
+
+import pytest
+
+from tests.dialects.families import FAMILIES, family
+from tests.support.agent import SLACK_TOKENS, Agent, filler, forgetful, with_arguments
+from tests.support.transcript import Call, Result, Turn, system, user
+from tests.templates.rig import Reference, serve_template
+
+START = [system(f"Be brief. {filler(30)}"), user("Write the notes.")]
+ROUNDS = 3
+
+
+class Loop:
+    """`sent` is the client's copy. `seen` is the conversation as the model wrote it."""
+
+    def __init__(self, server, name, replay=lambda turn: turn):
+        self.agent, self.reference, self.name = Agent(server), Reference(server, name), name
+        self.thinking, self.replay = family(name).dialect.thinking, replay
+        self.sent, self.seen, self.answers = [*START], [*START], []
+
+    def add(self, *messages):
+        self.sent += messages
+        self.seen += messages
+
+    def ask(self, turn):
+        turn = turn if self.thinking else replace(turn, reasoning=None)
+        answer = self.agent.ask(self.sent, say=self.spelled(turn))
+        assert (answer.turn.reasoning or "").strip() == (turn.reasoning or "")
+        assert (answer.turn.text or "").strip() == (turn.text or "")
+        assert [json.loads(call.arguments) for call in answer.turn.calls] == [
+            json.loads(call.arguments) for call in turn.calls
+        ]
+        self.answers.append((answer, self.reference.render(self.seen)))
+        self.sent.append(self.replay(answer.turn))
+        self.seen.append(turn)
+        return answer
+
+    def round(self, number):
+        # An id that Mistral takes, or the one that Kimi expects.
+        id = "functions.write_file:0" if "Kimi" in self.name else f"call0000{number}"
+        call = Call(id, "write_file", json.dumps({"content": filler(40), "path": f"file{number}"}))
+        answer = self.ask(Turn(calls=(call,), reasoning=f"Thought {number}. {filler(20)}"))
+        self.sent.append(Result(answer.turn.calls[0].id, f"result {number}"))
+        self.seen.append(Result(id, f"result {number}"))
+        return answer
+
+    def answer(self):
+        return self.ask(Turn("All done.", reasoning="Nothing is left."))
+
+    def spelled(self, turn):
+        """The turn as the template has it, with its reasoning even if the template drops that."""
+        prompt = self.reference.render(self.seen)
+        whole = self.reference.render([*self.seen, turn], generation_prompt=False)
+        if whole.startswith(prompt) and (turn.reasoning or "") in whole[len(prompt) :]:
+            return self.reference.through_end(whole[len(prompt) :])
+        if turn.calls:
+            rest = whole[whole.rindex(family(self.name).dialect.calls.opener) :]
+        else:
+            rest = whole[whole.rindex(turn.text) :]
+        if thinking := self.thinking:
+            opening = "" if prompt.rstrip().endswith(thinking.open) else thinking.open
+            rest = opening + turn.reasoning + thinking.closing + rest
+        return self.reference.through_end(rest)
+
+    def assert_floor(self, after_words):
+        answer, expected = self.answers[-1]
+        tail = self.reference.after_end(expected, after_words)
+        assert answer.read_tokens <= len(self.agent.server.tokenize(tail)) + SLACK_TOKENS
+        assert answer.prompt.endswith(tail)
+        assert answer.misses == []
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def server(name):
+    with serve_template(name) as running:
+        yield running
+
+
+def test_a_loop_without_its_reasoning_reads_the_floor(server, name):
+    loop = Loop(server, name, forgetful)
+    previous = loop.round(0)
+    for number in range(1, ROUNDS + 1):
+        answer = loop.round(number) if number < ROUNDS else loop.answer()
+        loop.assert_floor(f"file{number - 1}")
+        sampled = previous.prompt_ids + previous.reply_ids[:-1]
+        assert answer.prompt_ids[: len(sampled)] == sampled
+        previous = answer
+    loop.add(user("Now the tests."))
+    following = loop.round(ROUNDS)
+    assert following.read_tokens <= len(following.prompt_ids) - loop.agent.position(
+        following, "Now the tests."
+    ) + SLACK_TOKENS
+
+
+def test_the_prompt_is_the_templates_own(server, name):
+    loop = Loop(server, name)
+    for number in range(ROUNDS):
+        loop.round(number)
+    loop.answer()
+    loop.add(user("Now the tests."))
+    loop.round(ROUNDS)
+    loop.answer()
+    for answer, expected in loop.answers:
+        at = len(commonprefix([answer.prompt, expected]))
+        assert answer.prompt[at-40:at+150] == expected[at-40:at+150]
+
+
+@pytest.mark.parametrize("after", ["result", "answer"])
+def test_a_late_system_message_stays_in_place(server, name, after):
+    loop = Loop(server, name, forgetful)
+    loop.round(0)
+    if after == "answer":
+        loop.answer()
+    late = [system("Mind the tests."), *[user("Go on.")] * (after == "answer")]
+    answer = loop.agent.ask([*loop.sent, *late], max_tokens=1)
+    assert answer.prompt.index("Mind the tests.") > answer.prompt.index("result 0")
+    if after == "result":
+        assert answer.misses == []
+
+
+def test_an_edited_call_reaches_the_model(server, name):
+    loop = Loop(server, name, lambda turn: with_arguments(forgetful(turn), path="elsewhere"))
+    first = loop.round(0)
+    answer = loop.agent.ask(loop.sent, max_tokens=1)
+    assert "elsewhere" in answer.prompt
+    assert "file0" not in answer.prompt
+    assert START[0].text in answer.prompt
+    assert answer.cached_tokens >= len(first.prompt_ids) - SLACK_TOKENS
