@@ -1,0 +1,64 @@
+"""What a run measured."""
+
+from dataclasses import dataclass, field
+from statistics import fmean, median
+
+import numpy as np
+
+from benches.limit import Limit
+
+
+@dataclass(frozen=True)
+class Sample:
+    held_tokens: int
+    floor_tokens: int
+    read_tokens: int | None
+    first_token_seconds: float
+
+
+@dataclass
+class Row:
+    """One workload on one server at one context length."""
+
+    context_tokens: int
+    workload: str
+    server: str
+    samples: list[Sample] = field(default_factory=list)
+    read_ahead_tokens: float | None = None
+    peak_memory_bytes: int | None = None
+    written_bytes: int | None = None
+    limit: Limit | None = None
+
+    @property
+    def median_seconds(self) -> float:
+        return median(sample.first_token_seconds for sample in self.samples)
+
+    @property
+    def p95_seconds(self) -> float:
+        return float(np.percentile([sample.first_token_seconds for sample in self.samples], 95))
+
+    @property
+    def floor_tokens(self) -> float:
+        return fmean(sample.floor_tokens for sample in self.samples)
+
+    @property
+    def read_tokens(self) -> float | None:
+        counts = [sample.read_tokens for sample in self.samples if sample.read_tokens is not None]
+        return fmean(counts) if counts else None
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    server: str
+    value: float
+
+
+@dataclass
+class Results:
+    setup: dict[str, str]
+    # Each server's command, under the name of the stage that started it.
+    commands: dict[str, dict[str, str]] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)

@@ -1,0 +1,160 @@
+"""Carry out a plan: each workload on each server in turn, and then on bare llama.cpp."""
+
+import platform
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median_low
+from tempfile import TemporaryDirectory
+
+import psutil
+from tqdm import tqdm
+
+from benches.agent import REPLY_TOKENS, TOOLS, Agent, Scene
+from benches.client import WorkloadError
+from benches.limit import BATCH_TOKENS, BareModel
+from benches.plan import SPEED_CONTEXT_TOKENS, Plan
+from benches.results import Figure, Results, Row, Sample
+from benches.ruler import Extent, Ruler
+from benches.servers import Launch, Server
+from benches.speed import SPEED_TESTS
+from benches.workloads import WORKLOADS
+from strata.errors import StartupError
+
+
+def describe_setup(plan: Plan) -> dict[str, str]:
+    cpu_info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", cpu_info.read_text() if cpu_info.exists() else "")
+    return {
+        "processor": f"{named[1] if named else platform.machine()}, {psutil.cpu_count()} CPUs",
+        "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
+        "system": f"{platform.system()}, Python {platform.python_version()}",
+        "versions": ", ".join(f"{n} {version(n)}" for n in ("strata-server", "llama-cpp-python")),
+        "model": plan.model.name,
+        "model for raw speed": plan.raw_model.name,
+        "threads": str(plan.threads),
+        "rounds": str(plan.rounds),
+    }
+
+
+class Stage:
+    """One model at one context length. Its servers start cold, when they are first needed."""
+
+    def __init__(self, plan: Plan, model: Path, scene: Scene, scratch: Path) -> None:
+        self.scene, self._plan = scene, plan
+        self.servers: dict[str, Server] = {}
+        self.bare = BareModel(model, plan.threads) if plan.measure_limit else None
+        full_batch = Extent(scene.context_tokens, BATCH_TOKENS)
+        room = 2 * scene.context_tokens + max(4, plan.rounds + 1) * REPLY_TOKENS
+        self._launch = Launch(
+            model=model,
+            ctx_size=min(room, scene.ruler.trained_tokens),
+            threads=plan.threads,
+            flash=self.bare.limit(full_batch).flash if self.bare else "on",
+            scratch=scratch,
+        )
+
+    def agent(self, server: str, workload: str) -> Agent:
+        if server not in self.servers:
+            self.servers[server] = self._plan.entrants[server].make(server, self._launch)
+        return Agent(self.servers[server], self.scene, workload, self._plan.pause_seconds)
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for resource in filter(None, [self.bare, *self.servers.values()]):
+                stack.callback(resource.close)
+
+
+class Run:
+    def __init__(self, plan: Plan, folder: Path, save: Callable[[Results], None]) -> None:
+        """`save` is called after each workload, so that an interrupted run keeps its results."""
+        self._plan, self._folder, self._save = plan, folder, save
+        self.results = Results(describe_setup(plan))
+        self._ruler = cache(lambda model: Ruler(model, TOOLS))
+        self._progress = tqdm(
+            total=plan.turns(), bar_format="{n_fmt}/{total_fmt} {bar:20} {elapsed} {desc}"
+        )
+
+    def execute(self) -> Results:
+        plan = self._plan
+        with self._progress:
+            for tokens in plan.contexts:
+                if workloads := plan.at(tokens):
+                    with self._stage(f"{tokens:,} tokens", plan.model, tokens) as stage:
+                        for number, (workload, servers) in enumerate(workloads.items()):
+                            # No server always goes first.
+                            self._workload(stage, workload, servers[:: -1 if number % 2 else 1])
+            for test, servers in plan.speed_tests().items():
+                model = plan.raw_model if test == "raw" else plan.model
+                with self._stage(test, model, SPEED_CONTEXT_TOKENS) as stage:
+                    self._speed_test(stage, test, servers)
+        return self.results
+
+    @contextmanager
+    def _stage(self, name: str, model: Path, tokens: int) -> Iterator[Stage]:
+        self._progress.set_description_str(f"{name}: setting up")
+        ruler = self._ruler(model)
+        if tokens >= ruler.trained_tokens:
+            raise StartupError(f"{model.name} holds {ruler.trained_tokens} tokens: see --contexts")
+        scene = Scene(ruler, tokens, self._plan.floor_tokens)
+        with (
+            TemporaryDirectory(dir=self._folder) as scratch,
+            closing(Stage(self._plan, model, scene, Path(scratch))) as stage,
+        ):
+            yield stage
+            self.results.commands[name] = {n: s.description for n, s in stage.servers.items()}
+            self._save(self.results)
+
+    @contextmanager
+    def _turn(self, label: str) -> Iterator[None]:
+        self._progress.set_description_str(label)
+        try:
+            yield
+        except (WorkloadError, TimeoutError, psutil.Error) as error:
+            self.results.failures.append(f"{label}: {' '.join(str(error).split())}")
+            self._progress.write(self.results.failures[-1])
+        self._progress.update()
+
+    def _workload(self, stage: Stage, workload: str, servers: list[str]) -> None:
+        rows = []
+        for server in servers:
+            with self._turn(f"{stage.scene.context_tokens:,} tokens, {workload}, {server}"):
+                rows.append(self._measure(stage.agent(server, workload)))
+        rows.sort(key=lambda row: list(self._plan.entrants).index(row.server))
+        if rows and stage.bare:
+            held = median_low(sample.held_tokens for sample in rows[0].samples)
+            floor = median_low(sample.floor_tokens for sample in rows[0].samples)
+            limit = stage.bare.limit(Extent(held, floor)) if floor else None
+            for row in rows:
+                row.limit = limit
+        self.results.rows += rows
+        self._save(self.results)
+
+    def _measure(self, agent: Agent) -> Row:
+        server = agent.server
+        row = Row(agent.scene.context_tokens, agent.name, server.name)
+        with server.running_alone() as usage:
+            before = server.read_ahead_tokens()
+            WORKLOADS[agent.name].run(agent, self._plan.rounds)
+            after = server.read_ahead_tokens()
+        if before is not None and after is not None:
+            # A restart sets the counter back to zero.
+            ahead = after - before if after >= before else after
+            row.read_ahead_tokens = ahead / len(agent.probes)
+        row.peak_memory_bytes, row.written_bytes = usage.peak_memory_bytes, usage.written_bytes
+        for probe in agent.probes:
+            extent, reply = probe.extent(), probe.reply
+            timing = reply.read_tokens, reply.first_token_seconds
+            row.samples.append(Sample(extent.held_tokens, extent.floor_tokens, *timing))
+        return row
+
+    def _speed_test(self, stage: Stage, test: str, servers: list[str]) -> None:
+        for server in servers:
+            with self._turn(f"{test}, {server}"):
+                agent = stage.agent(server, test)
+                with agent.server.running_alone():
+                    figures = SPEED_TESTS[test](agent, self._plan.rounds)
+                self.results.figures += [Figure(n, server, value) for n, value in figures.items()]

@@ -1,0 +1,89 @@
+"""Speed apart from the cache: raw prefill and decode, parallel agents, and idle neighbours."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from statistics import median
+
+from benches.agent import BRIEF, Agent, past_round, text
+from benches.client import Reply, WorkloadError
+
+PREFILL = "cold prefill, tokens/s"
+DECODE = "decode, tokens/s"
+PARALLEL = "four agents, tokens/s"
+IDLE = "time beside idle conversations / alone"
+
+Figures = dict[str, float]
+
+_PROMPT_TOKENS = 1024
+_DECODE_TOKENS = 128
+_PARALLEL_AGENTS = 4
+_PARALLEL_ROUNDS = 2
+_IDLE_CONVERSATIONS = 3
+
+
+def _reply_tokens(reply: Reply) -> int:
+    if reply.reply_tokens is None:
+        raise WorkloadError("the server reports no usage")
+    return reply.reply_tokens
+
+
+def raw(agent: Agent, rounds: int) -> Figures:
+    ruler = agent.scene.ruler
+    fields = {"tools": None, "tool_choice": None, "max_tokens": _DECODE_TOKENS}
+    endless = {"logit_bias": {str(token): -100 for token in ruler.vocabulary.end_tokens}}
+    agent.send([text("user", agent.unique(100))], fields | BRIEF)
+    prefill, decode = [], []
+    for _ in range(rounds):
+        # In the system text, so that a template's default one is no cached prefix.
+        messages = [text("system", agent.unique(_PROMPT_TOKENS)), text("user", "Tell a story.")]
+        reply = agent.send(messages, fields | endless)
+        seconds = reply.last_token_seconds - reply.first_token_seconds
+        if seconds <= 0:
+            raise WorkloadError("the reply came in one piece")
+        prefill.append(ruler.count(messages) / reply.first_token_seconds)
+        decode.append((_reply_tokens(reply) - 1) / seconds)
+    return {PREFILL: median(prefill), DECODE: median(decode)}
+
+
+def parallel(agent: Agent, _rounds: int) -> Figures:
+    """Faithful loops, so that every server reads the same and only batching differs."""
+
+    def loop(member: Agent) -> int:
+        messages, tokens = member.branch(), 0
+        for _ in range(_PARALLEL_ROUNDS):
+            reply = member.send(messages)
+            tokens += _reply_tokens(reply)
+            messages += member.answered(reply)
+        return tokens
+
+    agent.send(agent.scene.opening(), BRIEF)
+    team = [Agent(agent.server, agent.scene, f"parallel {i}") for i in range(_PARALLEL_AGENTS)]
+    with ThreadPoolExecutor(len(team)) as pool:
+        start = time.perf_counter()
+        tokens = sum(pool.map(loop, team))
+        return {PARALLEL: tokens / (time.perf_counter() - start)}
+
+
+def idle(agent: Agent, rounds: int) -> Figures:
+    """The same rounds, before and after other conversations were read and left."""
+
+    def active_seconds() -> float:
+        # The sum, since a server may pay for its neighbours once, in the first round.
+        total = 0.0
+        for _ in range(rounds):
+            messages = [*agent.scene.opening(), *past_round("call00001", agent.unique(256))]
+            total += agent.send(messages, {"max_tokens": _DECODE_TOKENS}).last_token_seconds
+        return total
+
+    # Twice, since the first branch from a prefix may cost a read that later ones do not.
+    for _ in range(2):
+        agent.send(agent.branch(), BRIEF)
+    alone = active_seconds()
+    for _ in range(_IDLE_CONVERSATIONS):
+        system = text("system", agent.unique(agent.scene.context_tokens * 3 // 2))
+        agent.send([system, text("user", "Wait.")], BRIEF)
+    return {IDLE: active_seconds() / alone}
+
+
+# `idle` comes first, while its server holds nothing else.
+SPEED_TESTS = {"idle": idle, "parallel": parallel, "raw": raw}

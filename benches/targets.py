@@ -1,0 +1,77 @@
+"""Strata's performance targets, each against what one run measured."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from benches.plan import SHORT_TOKENS
+from benches.results import Results, Row
+from benches.speed import DECODE, IDLE, PARALLEL, PREFILL
+from benches.workloads import WORKLOADS
+
+# Of the two flash-attention settings, the better result counts.
+RIVALS = ("llama-server", "llama-server-alt")
+NEAR_RATIO, NEAR_SECONDS = 1.15, 0.005
+TIMES_FASTER = {
+    "reasoning-dropped": 3,
+    "keys-sorted": 3,
+    "reminder": 10,
+    "next-turn-paused": 10,
+    "restart": 10,
+}
+SPEED_SHARE = {PREFILL: 0.95, DECODE: 0.95, PARALLEL: 0.9}
+IDLE_RATIO = 1.1
+
+
+@dataclass(frozen=True)
+class Verdict:
+    subject: str
+    target: str
+    ratio: float
+    met: bool
+
+
+def judge(results: Results) -> list[Verdict]:
+    # At a short context there is too little to read again for the ratios to mean much.
+    rows = [r for r in results.rows if r.server == "strata" and r.context_tokens > SHORT_TOKENS]
+    return [
+        *(
+            _near(row, "the limit", row.limit.seconds)
+            for row in rows
+            if row.limit and WORKLOADS[row.workload].appends
+        ),
+        *(verdict for row in rows for verdict in _against_rival(results, row)),
+        *_speeds(results),
+    ]
+
+
+def _subject(row: Row) -> str:
+    return f"{row.workload}, {row.context_tokens:,} tokens"
+
+
+def _near(row: Row, what: str, seconds: float) -> Verdict:
+    target = f"at most {NEAR_RATIO} x {what} + {NEAR_SECONDS * 1000:.0f} ms"
+    met = row.median_seconds <= NEAR_RATIO * seconds + NEAR_SECONDS
+    return Verdict(_subject(row), target, row.median_seconds / seconds, met)
+
+
+def _against_rival(results: Results, row: Row) -> Iterator[Verdict]:
+    rivals = [
+        other.median_seconds
+        for other in results.rows
+        if other.server in RIVALS and _subject(other) == _subject(row)
+    ]
+    if rivals and row.workload == "faithful":
+        yield _near(row, "llama-server's time", min(rivals))
+    elif rivals and (times := TIMES_FASTER.get(row.workload)):
+        ratio = min(rivals) / row.median_seconds
+        yield Verdict(_subject(row), f"{times} x faster than llama-server", ratio, ratio >= times)
+
+
+def _speeds(results: Results) -> Iterator[Verdict]:
+    for own in (figure for figure in results.figures if figure.server == "strata"):
+        rivals = [f.value for f in results.figures if f.name == own.name and f.server in RIVALS]
+        if own.name == IDLE:
+            yield Verdict(own.name, f"at most {IDLE_RATIO}", own.value, own.value <= IDLE_RATIO)
+        elif rivals:
+            ratio, share = own.value / max(rivals), SPEED_SHARE[own.name]
+            yield Verdict(own.name, f"at least {share} x llama-server's", ratio, ratio >= share)
