@@ -62,7 +62,10 @@ class Loop:
             tokens = self.records.tokens(turn.id)
             self.states.add_layer(SCOPE, tokens, held, np.zeros(1, np.uint8))
             held = len(tokens)
-            history += [Message("assistant", calls=(call,)), Message("tool", result, call_id=call.id)]
+            history += [
+                Message("assistant", calls=(call,)),
+                Message("tool", result, call_id=call.id),
+            ]
             self.messages += [Turn(calls=(Call(call.id, call.name, arguments),))]
             self.messages += [Result(call.id, result)]
 

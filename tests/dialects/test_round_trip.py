@@ -1,4 +1,4 @@
-"""Calls that a family's real template writes parse back to the same values, however they are cut."""
+"""Calls that a real template writes parse back to the same values, however they are cut."""
 
 import json
 import random

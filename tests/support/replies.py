@@ -124,7 +124,7 @@ class Speaker:
             at += length
         return tokens
 
-    def turn(self, sampler, emit, tools=(), *, opening=None, max_tokens=10**7, **request):
+    def turn(self, sampler, emit, tools=(), *, opening=None, max_tokens=50_000, **request):
         return self._factory.create(
             Request(**{"prompt": Conversation(())} | request),
             tools=tools,

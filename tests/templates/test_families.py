@@ -97,9 +97,12 @@ def test_a_loop_without_its_reasoning_reads_the_floor(server, name):
         previous = answer
     loop.add(user("Now the tests."))
     following = loop.round(ROUNDS)
-    assert following.read_tokens <= len(following.prompt_ids) - loop.agent.position(
-        following, "Now the tests."
-    ) + SLACK_TOKENS
+    assert (
+        following.read_tokens
+        <= len(following.prompt_ids)
+        - loop.agent.position(following, "Now the tests.")
+        + SLACK_TOKENS
+    )
 
 
 def test_the_prompt_is_the_templates_own(server, name):
@@ -112,7 +115,7 @@ def test_the_prompt_is_the_templates_own(server, name):
     loop.answer()
     for answer, expected in loop.answers:
         at = len(commonprefix([answer.prompt, expected]))
-        assert answer.prompt[at-40:at+150] == expected[at-40:at+150]
+        assert answer.prompt[at - 40 : at + 150] == expected[at - 40 : at + 150]
 
 
 @pytest.mark.parametrize("after", ["result", "answer"])

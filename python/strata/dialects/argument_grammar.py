@@ -15,6 +15,8 @@ _BEYOND_MEMBERS = frozenset(
     | {"dependentRequired", "dependentSchemas", "dependencies", "if", "not"}
 )
 _BEYOND_ITEMS = frozenset({"prefixItems", "uniqueItems", "contains", "enum", "const"})
+_STRING_LIMITS = frozenset({"minLength", "maxLength", "pattern", "enum", "const"})
+_SINGLE_QUOTED_REST = r"/([^'\\]|\\.)*'/"
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 _PYTHON_CONSTANTS = {"true": "True", "false": "False", "null": "None"}
 _MAX_DEPTH = 4
@@ -88,8 +90,8 @@ class ArgumentGrammar:
         assert isinstance(self._syntax, Inline)
         mark = self._syntax.raw_quote
         if not mark:
-            constants = self._python_constants(schema) if self._syntax == PYTHON else []
-            return either([self._json(schema), *constants])
+            spellings = self._python_spellings(schema) if self._syntax == PYTHON else []
+            return either([self._json(schema), *spellings])
         options = []
         for branch in self._branches(schema):
             options += [f"{literal(mark)} {rest}" for rest in self._raw_strings(branch, mark, "")]
@@ -118,10 +120,11 @@ class ArgumentGrammar:
             for kind in sorted(kinds(branch, self._root))
         ]
 
-    def _raw_strings(self, schema: Schema, close: str, frame: str) -> list[str]:
+    def _raw_strings(self, schema: Schema, close: str, frame: str, *banned: str) -> list[str]:
         """The strings of one alternative, written as they are, each with its closing marker."""
         if values := choices(schema):
-            return [literal(value + frame + close) for value in values if isinstance(value, str)]
+            strings = (value for value in values if isinstance(value, str))
+            return [literal(s + frame + close) for s in strings if not any(b in s for b in banned)]
         if "string" not in kinds(schema, self._root):
             return []
         limits = []
@@ -130,7 +133,7 @@ class ArgumentGrammar:
             limits.append(f"/(?s:.{{{least or 0},{'' if most is None else most}}})/")
         if isinstance(pattern := schema.get("pattern"), str):
             limits.append(_whole_match(pattern))
-        body = " & ".join([without(close), *limits])
+        body = " & ".join([without(close, *banned), *limits])
         return [self._lark.terminal(f"({body}) {literal((frame if limits else '') + close)}")]
 
     def _others(self, schema: Schema) -> list[str]:
@@ -142,6 +145,18 @@ class ArgumentGrammar:
         else:
             spelled = [self._json(schema)]
         return spelled + self._python_constants(schema)
+
+    def _python_spellings(self, schema: Schema) -> list[str]:
+        """Beside JSON's: constants, and strings in single quotes."""
+        spellings = self._python_constants(schema)
+        for branch in self._branches(schema):
+            if branch.get("type") == "string" and not _STRING_LIMITS & branch.keys():
+                rests = [self._lark.terminal(_SINGLE_QUOTED_REST)]
+            else:
+                # An escape would change what a limit counts or matches.
+                rests = self._raw_strings(branch, "'", "", "'", "\\")
+            spellings += [f'"\'" {rest}' for rest in rests]
+        return spellings
 
     def _python_constants(self, schema: Schema) -> list[str]:
         """Several templates write constants as Python does, so their models do too."""

@@ -67,6 +67,8 @@ class Calls:
     separator: str | None = None
     # Heads that models also write. `{channel}` is any word, and `{any}` any text.
     other_heads: tuple[str, ...] = ()
+    # What may stand between the arguments and the tail, where a call's `{id}` comes last.
+    late_label: str = ""
     # Head, arguments and tail make one JSON object, whose keys may come in any order.
     is_object: bool = False
     parallel: bool = True

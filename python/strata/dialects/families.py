@@ -124,7 +124,9 @@ _ROWS = (
     ),
     _mistral("mistral", "{name}[ARGS]", "{name}[CALL_ID]{id}[ARGS]"),
     _mistral("mistral-3.2", "{name}[CALL_ID]{id}[ARGS]", "{name}[ARGS]"),
-    Dialect("mistral-nemo", _object_list("[TOOL_CALLS][", "")),
+    Dialect(
+        "mistral-nemo", replace(_object_list("[TOOL_CALLS][", ""), late_label=', "id": "{id}"')
+    ),
     Dialect(
         "kimi-k2",
         Calls(

@@ -76,9 +76,12 @@ def _calls(lark: Lark, syntax: Calls, tools: Sequence[Shape], space: str, parall
 
 
 def _call(lark: Lark, syntax: Calls, tool: Shape) -> str:
-    head = [
-        _LABELS[part.text] if part.is_slot else literal(part.text)
-        for part in split_format(syntax.head.replace("{name}", tool.name))
-    ]
+    head = _labelled(lark, syntax.head.replace("{name}", tool.name))
     arguments = ArgumentGrammar(lark, syntax.arguments, tool.schema, strict=tool.strict)
-    return f"{lark.terminal(' '.join(head))} {arguments.expression()} {literal(syntax.tail)}"
+    label = optional(syntax.late_label and _labelled(lark, syntax.late_label))
+    return f"{head} {arguments.expression()} {label} {literal(syntax.tail)}"
+
+
+def _labelled(lark: Lark, format: str) -> str:
+    parts = (_LABELS[p.text] if p.is_slot else literal(p.text) for p in split_format(format))
+    return lark.terminal(" ".join(parts))

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from itertools import product
-from typing import Final
 
 from strata.conversation import Message, Tool, ToolCall
 from strata.dialects import FALLBACK, Dialect, detect
 from strata.errors import StartupError
 from strata.prompt.jinja import Template, TemplateRefusalError
-from strata.prompt.shaping import Shaper, Traits
+from strata.prompt.shaping import IdForm, Shaper, Traits
 from strata.prompt.tokenizer import PromptTokenizer
 
 log = logging.getLogger(__name__)
@@ -31,7 +30,7 @@ QUESTION = Message("user", "ProbeQuestion")
 FOLLOW_UP = Message("user", "ProbeFollowUp")
 ANSWER = Message("assistant", "ProbeAnswer", reasoning="ProbeConclusion")
 _LATE_SYSTEM = Message("system", "ProbeReminder")
-_ID_FORMS: Final = ("any", "nine_characters")
+_ID_FORMS: tuple[IdForm, ...] = ("any", "nine_characters")
 
 
 def tool_round(*numbers: int) -> list[Message]:

@@ -13,6 +13,7 @@ from strata.prompt.arguments import parse_arguments
 from strata.prompt.tokenizer import PromptTokenizer
 
 Json = dict[str, Any]
+IdForm = Literal["any", "nine_characters", "numbered"]
 
 _TOOL_LIST = "# Tools\n\nYou can call these tools:\n<tools>\n{}\n</tools>"
 
@@ -37,7 +38,7 @@ class Traits:
     arguments_as_text: bool = False
     null_beside_calls: bool = False
     reasoning_as_block: bool = False
-    ids: Literal["any", "nine_characters", "numbered"] = "any"
+    ids: IdForm = "any"
 
 
 class Shaper:
