@@ -2,42 +2,83 @@
 
 import json
 import logging
+import re
+from contextlib import ExitStack
+from itertools import product
 
 import pytest
 
-from strata.dialects import DIALECTS, thinking_is_open
+from strata.dialects import DIALECTS, example_call, thinking_is_open
 from strata.errors import StartupError
 from tests.support.agent import Agent, results
-from tests.support.assets import template_names
-from tests.support.transcript import system, user
+from tests.support.assets import ROOT, template_names
+from tests.support.transcript import MESSAGES, Call, Result, Turn, system, user
 from tests.templates.rig import serve_template
 
 START = [system("Be brief."), user("Write the notes.")]
 TOOL = {"name": "tool_name", "description": "Does a thing.", "parameters": {"type": "object"}}
+ODD_PROPERTIES = [
+    {},
+    True,
+    {"type": ["string", "null"]},
+    {"type": "array"},
+    {"type": "array", "items": {}},
+    {"type": "array", "items": [{"type": "string"}]},
+    {"type": "object"},
+    {"type": "object", "additionalProperties": True},
+    {"$ref": "#/$defs/a"},
+    {"anyOf": [{"type": "integer"}, {"enum": [1, None]}], "default": 1},
+    {"oneOf": [{"const": 1}, {"type": "string"}], "default": 1},
+    {"type": "integer", "enum": [1, 2], "default": 1},
+]
 
 
-def observed(name, caplog):
-    """The template's row in the docs' table: its dialect, and how a turn is continued."""
-    with caplog.at_level(logging.INFO), serve_template(name) as server:
-        dialect = DIALECTS[caplog.text.partition("dialect: ")[2].split()[0]]
-        agent = Agent(server)
-        off = {"extra": {"reasoning_budget_tokens": 0}}
-        opening = agent.ask(START, [], max_tokens=1).prompt
-        closing = dialect.thinking.closing if thinking_is_open(dialect, opening) else ""
-        chat = agent.ask(START, [], say=closing + dialect.text_header + "Hello there.")
-        assert chat.turn.text.strip() == "Hello there."
-        assert all(message.text in chat.prompt for message in START)
-        called = agent.ask(START, [TOOL], say=closing + dialect.calls.example)
-        assert TOOL["description"] in called.prompt
-        assert [json.loads(call.arguments) for call in called.turn.calls] == [{"key": "value"}]
-        after = agent.ask([*START, called.turn, *results(called.turn)], [TOOL], max_tokens=1)
-        assert "done 0" in after.prompt.rpartition("value")[2]
-    return dialect.name, "does not know" in caplog.text, after.misses
+def documented(name):
+    """The words that start the template's row in the docs' table."""
+    lines = (ROOT / "docs/models.md").read_text().splitlines()
+    [row] = [line for line in lines if re.search(rf"[|,] `{re.escape(name)}`(,| \|$)", line)]
+    return row.split("|")[1].strip(" `")
+
+
+def assert_chat_and_tool_round(agent, dialect):
+    opening = agent.ask(START, [], max_tokens=1).prompt
+    closing = dialect.thinking.closing if thinking_is_open(dialect, opening) else ""
+    chat = agent.ask(START, [], say=closing + dialect.text_header + "Hello there.")
+    assert chat.turn.text.strip() == "Hello there."
+    assert all(message.text in chat.prompt for message in START)
+    called = agent.ask(START, [TOOL], say=closing + example_call(dialect.calls))
+    assert TOOL["description"] in called.prompt
+    assert [json.loads(call.arguments) for call in called.turn.calls] == [{"key": "value"}]
+    after = agent.ask([*START, called.turn, *results(called.turn)], [TOOL], max_tokens=1)
+    assert "done 0" in after.prompt.rpartition("value")[2]
+    assert after.misses == []
+
+
+def odd_requests():
+    """Any order of roles, and schemas that templates do not expect."""
+    calls = tuple(Call(f"call_{n}", TOOL["name"], "{}") for n in range(2))
+    round = [Turn("Aside.", calls), *(Result(call.id, "Result.") for call in calls)]
+    pieces = [[system("System.")], [user("User.")], [Turn("Answer.")], round]
+    for order in product(pieces, pieces, pieces, [pieces[1], round]):
+        yield [message for piece in order for message in piece], [TOOL]
+    for odd in ODD_PROPERTIES:
+        yield START, [TOOL | {"parameters": {"type": "object", "properties": {"a": odd}}}]
 
 
 @pytest.mark.parametrize("name", template_names())
 def test_it_serves_or_is_refused(name, caplog):
-    try:
-        print("ROW", name, observed(name, caplog))
-    except StartupError as error:
-        print("ROW", name, "REFUSED", error)
+    with caplog.at_level(logging.INFO, "strata"), ExitStack() as stack:
+        try:
+            server = stack.enter_context(serve_template(name))
+        except StartupError as error:
+            assert "the chat template" in str(error)
+            assert documented(name) == "Refused"
+            return
+        dialect = DIALECTS[caplog.text.partition("dialect: ")[2].split()[0]]
+        is_unknown = "does not know" in caplog.text
+        assert documented(name) == ("Unknown syntax" if is_unknown else dialect.name)
+        assert_chat_and_tool_round(Agent(server), dialect)
+        for messages, tools in odd_requests():
+            body = MESSAGES.body(messages, tools)
+            response = server.http.post(f"{MESSAGES.path}/count_tokens", json=body)
+            assert response.status_code == 200, (response.text, body)

@@ -1,8 +1,8 @@
 """Each family's own template, through a tool loop and into a second user turn."""
 
 import json
+import re
 from dataclasses import replace
-from os.path import commonprefix
 
 import pytest
 
@@ -13,6 +13,20 @@ from tests.templates.rig import Reference, serve_template
 
 START = [system(f"Be brief. {filler(30)}"), user("Write the notes.")]
 ROUNDS = 3
+# What turns Strata's prompt into the template's own rendering. docs/models.md gives the reasons.
+DIFFERENCES = {
+    "deepseek-ai-DeepSeek-V3.1": {
+        r"\n\n# Tools\n.*?<｜tool▁calls▁end｜>": "",
+        r"(?<=<｜Assistant｜><think>)Thought \d[^<]*": "",
+        r"<think>Thought \d[^<]*</think>": "",
+    },
+    "NVIDIA-Nemotron-Nano-v2": {
+        r"<think>\nThought \d.*?</think>\n": "",
+        "</TOOLCALL><SPECIAL_12>": "</TOOLCALL>\n<SPECIAL_12>",
+    },
+}
+# Its template loses the system text after a call, so that is made part of the first user message.
+NEMO = "mistralai-Mistral-Nemo-Instruct-2407"
 
 
 class Loop:
@@ -21,7 +35,8 @@ class Loop:
     def __init__(self, server, name, replay=lambda turn: turn):
         self.agent, self.reference, self.name = Agent(server), Reference(server, name), name
         self.thinking, self.replay = family(name).dialect.thinking, replay
-        self.sent, self.seen, self.answers = [*START], [*START], []
+        self.sent, self.answers = [*START], []
+        self.seen = [user(f"{START[0].text}\n\n{START[1].text}")] if name == NEMO else [*START]
 
     def add(self, *messages):
         self.sent += messages
@@ -114,8 +129,10 @@ def test_the_prompt_is_the_templates_own(server, name):
     loop.round(ROUNDS)
     loop.answer()
     for answer, expected in loop.answers:
-        at = len(commonprefix([answer.prompt, expected]))
-        assert answer.prompt[at - 40 : at + 150] == expected[at - 40 : at + 150]
+        prompt = answer.prompt
+        for pattern, replacement in DIFFERENCES.get(name, {}).items():
+            prompt = re.sub(pattern, replacement, prompt, flags=re.S)
+        assert prompt == expected
 
 
 @pytest.mark.parametrize("after", ["result", "answer"])
@@ -138,4 +155,6 @@ def test_an_edited_call_reaches_the_model(server, name):
     assert "elsewhere" in answer.prompt
     assert "file0" not in answer.prompt
     assert START[0].text in answer.prompt
-    assert answer.cached_tokens >= len(first.prompt_ids) - SLACK_TOKENS
+    # This template has no way to write a call after reasoning, so the turn is rendered anew.
+    if name != "NVIDIA-Nemotron-Nano-v2":
+        assert answer.cached_tokens >= len(first.prompt_ids) - SLACK_TOKENS

@@ -1,7 +1,19 @@
 """How model families spell reasoning and tool calls: one parser, and a row of data for each."""
 
-from strata.dialects.detection import detect
-from strata.dialects.dialect import Dialect, text_opening, thinking_is_open
+from strata.dialects.detection import detect, detect_by_tokens
+from strata.dialects.dialect import Calls, Dialect, text_opening, thinking_is_open
 from strata.dialects.families import DIALECTS, FALLBACK
+from strata.dialects.spelling import example_call, spell_calls
 
-__all__ = ["DIALECTS", "FALLBACK", "Dialect", "detect", "text_opening", "thinking_is_open"]
+__all__ = [
+    "DIALECTS",
+    "FALLBACK",
+    "Calls",
+    "Dialect",
+    "detect",
+    "detect_by_tokens",
+    "example_call",
+    "spell_calls",
+    "text_opening",
+    "thinking_is_open",
+]

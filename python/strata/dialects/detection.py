@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import replace
 
 from strata.conversation import ToolCall
@@ -24,7 +25,20 @@ def detect(turn_text: str, call: ToolCall, source: str) -> Dialect | None:
     if not readers:
         return None
     # Rows that differ only in white space or in an optional label read each other's calls.
-    row = max(readers, key=lambda row: _spelled_as(row, call) in turn_text)
+    return _with_thinking(max(readers, key=lambda row: _spelled_as(row, call) in turn_text), source)
+
+
+def detect_by_tokens(special_tokens: Collection[str], source: str) -> Dialect | None:
+    """For a template that writes no calls: the one family whose opener the vocabulary has."""
+    rows = [
+        row
+        for row in DIALECTS.values()
+        if row.calls.opener and row.calls.opener.removesuffix("[") in special_tokens
+    ]
+    return _with_thinking(rows[0], source) if len(rows) == 1 else None
+
+
+def _with_thinking(row: Dialect, source: str) -> Dialect:
     known = [thinking for thinking in (row.thinking, THINK) if thinking]
     return replace(row, thinking=next((t for t in known if t.close in source), None))
 
@@ -53,7 +67,7 @@ def _reads(dialect: Dialect, text: str, call: ToolCall) -> bool:
 def _spelled_as(dialect: Dialect, call: ToolCall) -> str:
     """The start of the call, to the letter, as the row has it."""
     syntax = dialect.calls
-    text = syntax.opener + syntax.head.replace("{name}", call.name).replace("{id}", call.id)
+    text = syntax.opener + syntax.head.replace("{name}", call.name).partition("{id}")[0]
     if isinstance(syntax.arguments, Tagged):
         text += syntax.arguments.open.partition("{key}")[0]
     return text

@@ -78,21 +78,6 @@ class Calls:
         """The least that commits the model to a call."""
         return self.opener or self.head.partition("{name}")[0]
 
-    @property
-    def example(self) -> str:
-        """A call of `tool_name` with one argument, as the family writes it."""
-        syntax = self.arguments
-        if isinstance(syntax, Tagged):
-            tag = syntax.open.replace("{key}", "key").replace("{string}", "true")
-            arguments = f"{tag}{syntax.frame}value{syntax.frame}{syntax.close}"
-        else:
-            key = f'"key"{syntax.assign} ' if syntax.quoted_keys else f"key{syntax.assign}"
-            quote = syntax.raw_quote or '"'
-            arguments = f"{syntax.open}{key}{quote}value{quote}{syntax.close}"
-        head = self.head.replace("{name}", "tool_name")
-        head = head.replace("{id}", "a1b2c3d4e").replace("{index}", "0")
-        return self.opener + head + arguments + self.tail + self.closer
-
 
 @dataclass(frozen=True)
 class Dialect:

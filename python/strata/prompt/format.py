@@ -17,7 +17,7 @@ from strata.dialects import DIALECTS
 from strata.errors import StartupError
 from strata.prompt.jinja import Template, TemplateRefusalError
 from strata.prompt.probing import ANSWER, DAY, FOLLOW_UP, QUESTION, SYSTEM, TOOL, probe, tool_round
-from strata.prompt.shaping import Shaper
+from strata.prompt.shaping import Shaper, flattened
 from strata.prompt.style import Style, options_of, probe_style
 from strata.prompt.tokenizer import PromptTokenizer, any_of, placeholder
 from strata.settings import Settings
@@ -143,9 +143,23 @@ class ChatFormat:
         today: date,
         generation_prompt: bool,
     ) -> str:
-        variables = options | self._shaper.variables(messages, tools)
-        variables["add_generation_prompt"] = generation_prompt
-        return self._template.render(variables, today)
+        def render(messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+            variables = options | self._shaper.variables(messages, tools)
+            variables["add_generation_prompt"] = generation_prompt
+            return self._template.render(variables, today)
+
+        def acceptable(tool: Tool) -> Tool:
+            try:
+                render([QUESTION], [tool])
+            except TemplateRefusalError:
+                return flattened(tool)
+            return tool
+
+        try:
+            return render(messages, tools)
+        except TemplateRefusalError:
+            # Templates that walk a schema raise on valid ones, such as an enum of integers.
+            return render(messages, [acceptable(tool) for tool in tools])
 
     def _probe_style(self, encoded_options: bytes) -> Style:
         options = self.tokenizer.escape_json(msgspec.json.decode(encoded_options))

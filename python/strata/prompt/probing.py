@@ -7,7 +7,7 @@ from datetime import date
 from itertools import product
 
 from strata.conversation import Message, Tool, ToolCall
-from strata.dialects import FALLBACK, Dialect, detect
+from strata.dialects import FALLBACK, Dialect, detect, detect_by_tokens
 from strata.errors import StartupError
 from strata.prompt.jinja import Template, TemplateRefusalError
 from strata.prompt.shaping import IdForm, Shaper, Traits
@@ -78,7 +78,7 @@ class _Prober:
                     return False
         return True
 
-    def calls(self, traits: Traits) -> Findings | None:
+    def calls(self, traits: Traits, dialect: Dialect | None) -> Findings:
         """The way to pass calls under which the template writes them in a known dialect."""
         turn, result = tool_round(1)
         written = False
@@ -89,16 +89,25 @@ class _Prober:
             written = True
             text = self.render(tried, [QUESTION, turn, result], TOOL)
             turn_text = text.partition(QUESTION.text)[2].partition(result.text)[0]
-            if dialect := detect(turn_text, turn.calls[0], self.template.source):
+            if detected := detect(turn_text, turn.calls[0], self.template.source):
                 # Kimi numbers the call itself, and takes the id in the result for that number.
-                is_numbered = f"functions.{TOOL.name}:0" in turn_text
-                return Findings(replace(tried, ids="numbered") if is_numbered else tried, dialect)
-        if written:
+                if f"functions.{TOOL.name}:0" in turn_text:
+                    tried = replace(tried, ids="numbered")
+                return Findings(self.tools(tried), dialect or detected)
+        lists_tools = not written and TOOL.description in self.attempt(traits, [QUESTION], TOOL)
+        if lists_tools and dialect is None:
+            # LFM2's list tools and results, and leave the calls to the text of a turn.
+            dialect = detect_by_tokens(self.tokenizer.special_tokens, self.template.source)
+        if written and dialect is None:
             log.warning(
                 "the chat template writes tool calls in a syntax that Strata does not know; the "
                 "model is asked for Hermes JSON instead, which it may follow badly"
             )
-        return None
+        as_text = replace(traits, writes_calls=False, lists_tools=lists_tools)
+        if dialect and lists_tools and self.shows(as_text, [QUESTION, turn, result], TOOL):
+            return Findings(as_text, dialect)
+        plain = replace(as_text, lists_tools=False, writes_results=False)
+        return Findings(plain, dialect or FALLBACK)
 
     def tools(self, traits: Traits) -> Traits:
         """The finer points of a template that writes calls."""
@@ -129,21 +138,19 @@ def probe(template: Template, tokenizer: PromptTokenizer, dialect: Dialect | Non
     """`dialect` overrides the one detected."""
     prober = _Prober(template, tokenizer)
     traits = Traits(leading_system=prober.shows(Traits(), [SYSTEM, QUESTION]))
-    found = prober.calls(traits)
-    dialect = dialect or (found.dialect if found else FALLBACK)
-    if found or dialect is not FALLBACK:
-        traits = prober.tools(found.traits if found else traits)
-    else:
-        traits = replace(traits, lists_tools=False, writes_calls=False)
+    found = prober.calls(traits, dialect)
+    traits, dialect = found.traits, found.dialect
     loop = [QUESTION, *tool_round(1)]
     traits = replace(
         traits,
-        usage=dialect.calls.example,
+        call_syntax=dialect.calls,
         reasoning_as_block=prober.takes_reasoning_as_block(traits, dialect),
         user_after_user=traits.writes_calls and prober.shows(traits, [QUESTION, FOLLOW_UP]),
         user_after_result=prober.shows(traits, [*loop, FOLLOW_UP], TOOL),
+        # A template that counts alternating roles may stumble only over what comes after it.
         late_system=all(
-            prober.shows(traits, [*before, _LATE_SYSTEM], TOOL) for before in (loop, loop[:1])
+            prober.shows(traits, [*before, _LATE_SYSTEM, *after], TOOL)
+            for before, after in product((loop, loop[:1]), ([], [ANSWER, FOLLOW_UP]))
         ),
     )
     _check(prober, traits, [SYSTEM, *loop, ANSWER, FOLLOW_UP])

@@ -9,6 +9,8 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from strata.conversation import Message, Tool, ToolCall
+from strata.dialects import FALLBACK, Calls, example_call, spell_calls
+from strata.dialects.schema import kinds, listed, mapping
 from strata.prompt.arguments import parse_arguments
 from strata.prompt.tokenizer import PromptTokenizer
 
@@ -27,10 +29,11 @@ class Traits:
     user_after_user: bool = True
     user_after_result: bool = True
     lists_tools: bool = True
-    # An example of a call, to follow Strata's own list of tools where the template writes none.
-    usage: str = ""
-    # Without this, calls and results are written into the text as Hermes JSON.
+    # Without this, calls are written into the text, in `call_syntax`.
     writes_calls: bool = True
+    call_syntax: Calls = FALLBACK.calls
+    # Without this, results are written into a user message.
+    writes_results: bool = True
     parallel_calls: bool = True
     text_beside_calls: bool = True
     # A turn's text is written after its results, and ends the turn before the model can go on.
@@ -48,18 +51,18 @@ class Shaper:
 
     def variables(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Json:
         """The template's `messages` and `tools`."""
-        listed = [self._tool(tool) for tool in tools]
+        shown = [self._tool(tool) for tool in tools]
         escaped = [self._escaped(message) for message in messages]
-        if listed and not self.traits.lists_tools:
-            escaped = self._with_tool_list(escaped, listed)
-            listed = []
+        if shown and not self.traits.lists_tools:
+            escaped = self._with_tool_list(escaped, shown)
+            shown = []
         if not self.traits.writes_calls:
-            escaped = [self._as_hermes(message) for message in escaped]
+            escaped = [self._as_text(message) for message in escaped]
         elif not self.traits.parallel_calls:
             escaped = list(_as_pairs(escaped))
         variables: Json = {"messages": list(self._messages(self._joined(escaped)))}
         # Some templates take an empty list for a list of tools.
-        return variables | {"tools": listed} if listed else variables
+        return variables | {"tools": shown} if shown else variables
 
     def _tool(self, tool: Tool) -> Json:
         parameters = tool.parameters or {"type": "object", "properties": {}}
@@ -79,22 +82,18 @@ class Shaper:
 
     def _with_tool_list(self, messages: list[Message], tools: list[Json]) -> list[Message]:
         text = _TOOL_LIST.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
-        if self.traits.usage:
-            text += f"\n\nTo call a tool, write:\n{self.traits.usage}"
+        text += f"\n\nTo call a tool, write:\n{example_call(self.traits.call_syntax)}"
         if messages and messages[0].role == "system":
             return [_join(messages[0], Message("system", text)), *messages[1:]]
         return [Message("system", text), *messages]
 
-    def _as_hermes(self, message: Message) -> Message:
-        if message.role == "tool":
+    def _as_text(self, message: Message) -> Message:
+        if message.role == "tool" and not self.traits.writes_results:
             return Message("user", f"<tool_response>\n{message.text}\n</tool_response>")
         if not message.calls:
             return message
-        bodies = (
-            json.dumps({"name": call.name, "arguments": self._arguments(call)}, ensure_ascii=False)
-            for call in message.calls
-        )
-        lines = [message.text.strip(), *(f"<tool_call>\n{body}\n</tool_call>" for body in bodies)]
+        calls = [(call.name, self._arguments(call)) for call in message.calls]
+        lines = [message.text.strip(), spell_calls(self.traits.call_syntax, calls)]
         return replace(message, text="\n".join(filter(None, lines)), calls=())
 
     def _joined(self, messages: list[Message]) -> list[Message]:
@@ -133,7 +132,7 @@ class Shaper:
         for index, message in enumerate(messages):
             shaped: Json = {"role": message.role, "content": message.text}
             reasoning = message.reasoning
-            if message.role == "tool":
+            if message.role == "tool" and traits.writes_calls:
                 call = calls[message.call_id]
                 shaped |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
             if message.calls:
@@ -165,6 +164,20 @@ class Shaper:
         if self.traits.ids == "nine_characters" and not (len(call.id) == 9 and call.id.isalnum()):
             return blake2b(call.id.encode()).hexdigest()[:9]
         return self._tokenizer.escape(call.id)
+
+
+def flattened(tool: Tool) -> Tool:
+    """The tool with each property as one type, and with its real schema as its description."""
+    properties = {
+        key: {
+            "type": max(kinds(schema, tool.parameters) - {"null"}, default="string"),
+            "description": f"JSON schema: {json.dumps(schema, ensure_ascii=False)}",
+        }
+        for key, schema in mapping(tool.parameters.get("properties")).items()
+    }
+    required = [key for key in properties if key in listed(tool.parameters.get("required"))]
+    parameters = {"type": "object", "properties": properties, "required": required}
+    return replace(tool, parameters=parameters)
 
 
 def _join(first: Message, second: Message) -> Message:

@@ -53,6 +53,7 @@ class PromptTokenizer:
     def __init__(self, vocabulary: Vocabulary, markers: Iterable[str], source: str) -> None:
         self._vocabulary = vocabulary
         self._cut, self._hide, self._flag = placeholder(), placeholder(), placeholder()
+        self.special_tokens = {*vocabulary.control_tokens, *vocabulary.user_defined_tokens}
         # Other user-defined tokens are ordinary text, such as runs of spaces or HTML tags.
         in_template = (text for text in vocabulary.user_defined_tokens if text in source)
         guarded = {
