@@ -46,6 +46,10 @@ impl<T> Forest<T> {
         self.entries.get(&key)?.parent
     }
 
+    pub fn is_leaf(&self, key: Key) -> bool {
+        (self.entries.get(&key)).is_some_and(|entry| entry.children == 0)
+    }
+
     pub fn insert(&mut self, value: T, parent: Option<Key>, size_bytes: usize) -> Key {
         self.clock += 1;
         let key = self.clock;

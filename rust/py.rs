@@ -272,6 +272,10 @@ impl Forest {
         self.0.resize(key, size_bytes);
     }
 
+    fn is_leaf(&self, key: Key) -> bool {
+        self.0.is_leaf(key)
+    }
+
     fn oldest_leaf(&self) -> Option<Key> {
         self.0.oldest_leaf()
     }

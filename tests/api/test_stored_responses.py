@@ -67,13 +67,20 @@ def test_deleting_a_parent_spares_its_children(server, first):
 
     # A new archive remembers nothing, so the chain comes from the store, as after a restart.
     stored = Archive(server.service.records).history(Scope("", "s"), second["id"])
-    assert [message.role for message in stored.messages] == [
-        "user",
-        "assistant",
-        "tool",
-        "assistant",
-    ]
+    roles = [message.role for message in stored.messages]
+    assert roles == ["user", "assistant", "tool", "assistant"]
     assert stored.setup.instructions == "Be brief."
+
+
+def test_a_turn_goes_with_the_last_response_that_needs_it(server, first):
+    def is_kept(response):
+        return server.service.records.document(Scope("").key, f"turn:{response['id']}") is not None
+
+    second = next_round(server, first)
+    server.http.delete(f"/v1/responses/{first['id']}")
+    assert is_kept(first)
+    server.http.delete(f"/v1/responses/{second['id']}")
+    assert not is_kept(first) and not is_kept(second)
 
 
 def test_a_new_user_turn_states_its_own_instructions_and_tools(server, first):

@@ -53,13 +53,18 @@ class Documents:
         return held.row.body
 
     def delete(self, scope: bytes, name: str) -> bool:
-        held = self._by_name.pop((scope, name), None)
-        if held is None:
-            return False
-        del self._by_key[held.key]
+        held = self._by_name.get((scope, name))
+        found = held is not None
+        while held is not None:
+            self._remove(held)
+            parent = self._by_name.get((scope, held.row.parent or ""))
+            held = parent if parent and self._order.is_leaf(parent.key) else None
+        return found
+
+    def _remove(self, held: _Held) -> None:
+        del self._by_name[held.row.scope, held.row.name], self._by_key[held.key]
         self._order.remove(held.key)
-        self._database.delete_document(scope, name)
-        return True
+        self._database.delete_document(held.row.scope, held.row.name)
 
     def _hold(self, row: DocumentRow) -> None:
         parent = None if row.parent is None else self._by_name.get((row.scope, row.parent))
@@ -72,7 +77,7 @@ class Documents:
             key = self._order.oldest_leaf()
             if key is None:
                 break
-            row = self._by_key[key].row
-            evicted += self.delete(row.scope, row.name)
+            self._remove(self._by_key[key])
+            evicted += 1
         if evicted:
             log.info("evicted the %d least recently used stored documents", evicted)

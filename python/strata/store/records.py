@@ -99,6 +99,7 @@ class RecordStore:
             return self._documents.get(scope, name)
 
     def delete_document(self, scope: bytes, name: str) -> bool:
+        """Each ancestor that is left without children goes too."""
         with self._lock:
             return self._documents.delete(scope, name)
 

@@ -66,7 +66,6 @@ class Archive:
         key = Scope(owner).key
         if not id.startswith(ID_PREFIX) or not self._records.delete_document(key, id):
             return False
-        self._records.delete_document(key, _turn_name(id))
         with self._lock:
             self._recent.pop((key, id), None)
         return True
