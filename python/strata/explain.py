@@ -18,7 +18,7 @@ from strata.vocabulary import Tokens, common_prefix
 
 # Role markers and seams account for this many tokens, and need no explanation.
 _SLACK_TOKENS = 8
-# A prompt that shares less with every known one, and no message either, is simply new.
+# A prompt that shares less with every known one, and is no variant of one, is simply new.
 _RELATED_TOKENS = 64
 _CONVERSATIONS = 1024
 _ROLES = {
@@ -159,10 +159,17 @@ class Explainer:
             tail = self._materials.format.tail(history.messages, max(turns), prompt.frame)
             if tail is not None:
                 return len(self._materials.format.tokenizer.encode(tail, mid_text=True).tokens)
-        related = known >= _RELATED_TOKENS or not seen.isdisjoint(history.digests)
-        if nearest and related and ids.last_user_start is not None:
+        related = nearest and (known >= _RELATED_TOKENS or _is_variant(prompt, nearest))
+        if related and ids.last_user_start is not None:
             return len(ids.tokens) - ids.last_user_start
         return None
+
+
+def _is_variant(prompt: Prompt, other: _Outline) -> bool:
+    """A title request has the user's message too, but neither the tools nor the system text."""
+    digests = prompt.history.digests
+    same_top = other.tools == prompt.tool_digests or other.messages[:1] == digests[:1]
+    return same_top and not set(other.messages).isdisjoint(digests)
 
 
 def _cause(prompt: Prompt, nearest: _Outline | None) -> tuple[Cause, str | None, str]:

@@ -19,7 +19,24 @@ FOLDER = os.environ.get("STRATA_TRACES")
 TRACES = sorted(Path(FOLDER).glob("*.jsonl")) if FOLDER else []
 
 # Requests that do more than append, by file and line from 0. All others must read their floor.
-EDITS = {}
+EDITS = {
+    "claude-code-edge": {
+        2: "a broken call comes back wrapped",
+        3: "a 20-digit integer comes back rounded",
+        4: "a leading `cd` is taken off a command",
+        10: "the compaction request goes back to an earlier result, and adds to it",
+        11: "a summary replaces the early history",
+    },
+    "claude-code-tools": {
+        1: "trailing spaces are taken off a file's lines",
+        2: "trailing spaces are taken off a file's lines",
+    },
+    "opencode-edge": {
+        3: "a broken call is renamed `invalid`",
+        4: "a call of an unknown tool is renamed `invalid`",
+        12: "a summary replaces the history",
+    },
+}
 
 
 @pytest.fixture(scope="module")
@@ -28,9 +45,18 @@ def roomy():
         yield server
 
 
-def spelled(recorded):
+def shown_name(name, tools):
+    """The model knows a namespace's function by both names."""
+    spaces = [t["name"] for t in tools if name in (inner["name"] for inner in t.get("tools", ()))]
+    return "__".join([*spaces, name])
+
+
+def spelled(line):
     """The recorded reply as Qwen3.5 would write it."""
-    calls = []
+    recorded, calls = line["reply"], []
+    if "format" in line["body"].get("output_config", {}):
+        # The mock ignored the schema of a title request, which Strata holds the reply to.
+        return "</think>" + json.dumps({"title": recorded["text"]})
     for call in recorded.get("tool_calls", []):
         try:
             arguments = json.loads(call["arguments"])
@@ -38,7 +64,7 @@ def spelled(recorded):
             # Tagged parameters cannot be broken JSON. The client's repair is an edit either way.
             arguments = json.loads(call["arguments"] + '"}')
         texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
-        calls.append(call_text(call["name"], **texts))
+        calls.append(call_text(shown_name(call["name"], line["body"]["tools"]), **texts))
     text = (recorded.get("text") or "") + "\n".join(calls) + recorded.get("text_after", "")
     return f"{recorded.get('reasoning') or ''}</think>{text}"
 
@@ -88,7 +114,7 @@ class Replay:
     def generate(self, line):
         """The tokens read, the floor, and Strata's own report."""
         self.server.wait_idle()
-        self.server.say(spelled(line["reply"]))
+        self.server.say(spelled(line))
         with counting_reads(self.server) as reads:
             response = self.post(line)
         streamed = line["body"].get("stream")

@@ -71,7 +71,9 @@ def test_e1_under_keep_old_reasoning_survives_the_edit(server_with, protocol):
     prompt = agent.ask(messages).prompt
     assert "Write other notes." in prompt
     assert called.turn.reasoning.strip() in prompt
-    assert "All written.\n</think>\n\nDone.<|im_end|>\n<|im_start|>user\nMore." in prompt
+    # On chat, an answer has no id by which its reasoning could come back.
+    if protocol.name != "chat":
+        assert "All written.\n</think>\n\nDone.<|im_end|>\n<|im_start|>user\nMore." in prompt
 
 
 @pytest.mark.parametrize("edit", ["value", "name"])
@@ -123,6 +125,11 @@ def test_system_text_changed(agent):
     assert "Today is Friday." in answer.prompt
     place = "system" if agent.protocol.name == "messages" else where(agent, 0)
     assert_change(answer, place, "system text, changed")
+
+
+def test_a_conversation_is_no_edit_of_its_title_request(agent):
+    agent.ask([system("Give this a title."), START[1]], [], max_tokens=1)
+    assert agent.ask(START, max_tokens=1).misses == []
 
 
 def test_an_answer_with_other_text_is_an_edit(server_with, protocol):

@@ -17,6 +17,8 @@ from tests.support.agent import (
     thought,
     with_arguments,
 )
+from tests.support.assets import scripted
+from tests.support.server import serve
 from tests.support.transcript import CHAT, PROTOCOLS, Result, Text, system, user
 
 START = [system(filler(60)), user("Write the notes.")]
@@ -161,9 +163,16 @@ def test_look_alike_answers_are_told_apart_by_what_follows(server_with, protocol
     assert_continues(second, agent.ask([*messages, forgetful(second.turn), user("Thanks.")]))
 
 
+@pytest.fixture
+def eight_checkpoints(memory):
+    """Not shared: the tips of other conversations would rightly keep some of the eight."""
+    with serve(scripted(memory), prompt_cache=8) as server:
+        yield server
+
+
 @pytest.mark.parametrize("rounds", ["tool rounds", "user turns"])
-def test_r12_few_checkpoints_are_kept_where_they_count(server_with, protocol, rounds):
-    agent = Agent(server_with(prompt_cache=8), protocol)
+def test_r12_few_checkpoints_are_kept_where_they_count(eight_checkpoints, protocol, rounds):
+    agent = Agent(eight_checkpoints, protocol)
     messages = [*START]
     if rounds == "tool rounds":
         messages += [agent.ask(messages, say=thought("Hm.", filler(30))).turn, user("Now do it.")]

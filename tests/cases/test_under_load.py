@@ -3,10 +3,11 @@
 import json
 import logging
 import random
-import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+
+import psutil
 
 from tests.support.agent import Agent, filler, forgetful, results
 from tests.support.assets import scripted
@@ -108,7 +109,8 @@ def test_sixteen_agents(memory, caplog):
         store = server.service.engine.stats().store
         assert store.ram_bytes <= RAM_MIB[memory] * 2**20
         assert store.written_bytes > 0
-        # The replies that this test keeps, with their ids and log-probabilities, are 15 MB of it.
+        # This includes the replies that the test keeps, with their ids and log-probabilities.
+        print("GROWTH", (resident_bytes() - warm_bytes) / 2**20, store)
         assert resident_bytes() - warm_bytes < 64 * 2**20
     assert [r for r in caplog.records if r.levelno >= logging.ERROR] == []
     with closing(ColdModel(model)) as cold:
@@ -116,5 +118,4 @@ def test_sixteen_agents(memory, caplog):
 
 
 def resident_bytes():
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * resource.getpagesize()
+    return psutil.Process().memory_info().rss

@@ -1,6 +1,7 @@
 """Conversations stay warm across user turns, other agents and restarts, at a bounded cost."""
 
 import time
+from itertools import pairwise
 
 from tests.support.agent import SLACK_TOKENS, Agent, filler, forgetful, results, thought
 from tests.support.assets import scripted
@@ -8,6 +9,7 @@ from tests.support.server import serve
 from tests.support.transcript import system, user
 
 START = [system(filler(600)), user("Write the notes.")]
+FULL_ATTENTION_LAYERS = {"hybrid": 1, "attention": 4, "sliding": 1}
 
 
 def finished_turn(agent):
@@ -84,7 +86,7 @@ def test_ram_grows_by_the_round_and_not_by_the_context(memory):
         for _ in range(12):
             messages, _ = agent.loop(messages, 1)
             sizes.append(server.service.engine.stats().store.ram_bytes)
-    growth = [after - before for before, after in zip(sizes, sizes[1:], strict=False)]
+    growth = [after - before for before, after in pairwise(sizes)]
     assert max(growth) <= 1.1 * growth[0]
     assert 0 < growth[0] < sizes[0] / 2
 
@@ -111,9 +113,10 @@ def test_state_is_written_when_idle_and_once(memory, tmp_path):
         server.service.close()
         written = stats().store.written_bytes
     # Two KV heads of 64 half floats for keys and for values, in each layer of full attention.
-    kv_bytes = (len(answer.prompt_ids) + len(answer.reply_ids)) * 512 * LAYERS[memory]
-    kept = sum(path.stat().st_size for path in tmp_path.rglob("*.checkpoint"))
+    tokens = len(answer.prompt_ids) + len(answer.reply_ids)
+    kv_bytes = tokens * 512 * FULL_ATTENTION_LAYERS[memory]
+    # Byte 10 of a state file tells a checkpoint from a layer.
+    files = [path.read_bytes() for path in tmp_path.rglob("*.state")]
+    kept = sum(len(data) for data in files if data[10] == 1)
+    print(memory, kv_bytes, written, kept)
     assert kv_bytes < written <= 1.5 * kv_bytes + kept
-
-
-LAYERS = {"hybrid": 1, "attention": 4, "sliding": 1}

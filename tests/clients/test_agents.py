@@ -32,7 +32,6 @@ def session(client, folder, *options):
     subprocess.run([*isolated, *module, *arguments, *options], cwd=ROOT, check=True)
     outcome = json.loads((folder / "outcome.json").read_text())
     assert outcome["status"] == 0, outcome["output"]
-    print(client, outcome)
     return outcome["rounds"]
 
 

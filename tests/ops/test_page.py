@@ -47,7 +47,7 @@ def test_a_live_tool_loop(page, tmp_path):
     with serve(scripted(), cache_disk_mib=16384, batch_size=128) as server:
         page.goto(server.url)
         expect(page.get_by_text("No requests yet")).to_be_visible()
-        expect(page.get_by_text(f"strata connect claude {server.url}")).to_be_visible()
+        expect(page.get_by_text(f"strata connect claude --url {server.url}")).to_be_visible()
         rows, agent = page.locator("#requests > li"), Agent(server, MESSAGES)
         agent.salt = ""
         messages = [system(filler(1200)), user("Write the notes.")]

@@ -198,5 +198,5 @@ byId("salt").addEventListener("input", poll);
 const base = new URL(".", location.href).href.slice(0, -1);
 byId("openai-url").textContent = `${base}/v1`;
 byId("anthropic-url").textContent = base;
-byId("connect-command").textContent = `strata connect claude ${base}`;
+byId("connect-command").textContent = `strata connect claude --url ${base}`;
 poll();
