@@ -103,10 +103,10 @@ class _Prober:
                 "the chat template writes tool calls in a syntax that Strata does not know; the "
                 "model is asked for Hermes JSON instead, which it may follow badly"
             )
-        as_text = replace(traits, writes_calls=False, lists_tools=lists_tools)
-        if dialect and lists_tools and self.shows(as_text, [QUESTION, turn, result], TOOL):
-            return Findings(as_text, dialect)
-        plain = replace(as_text, lists_tools=False, writes_results=False)
+        in_text = replace(traits, writes_calls=False, lists_tools=lists_tools)
+        if dialect and lists_tools and self.shows(in_text, [QUESTION, turn, result], TOOL):
+            return Findings(in_text, dialect)
+        plain = replace(in_text, lists_tools=False, writes_results=False)
         return Findings(plain, dialect or FALLBACK)
 
     def tools(self, traits: Traits) -> Traits:
