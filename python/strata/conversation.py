@@ -17,14 +17,14 @@ class Tool(Struct, frozen=True):
     deferred: bool = False
 
 
-class ToolCall(Struct, frozen=True):
+class ToolCall(Struct, frozen=True, gc=False):
     id: str
     name: str
     # JSON text. A past call's may be broken.
     arguments: str
 
 
-class Message(Struct, frozen=True):
+class Message(Struct, frozen=True, gc=False):
     role: Role
     text: str = ""
     # Assistant turns only. `turn_ids` are the `Reply.id`s found in signatures and item ids.

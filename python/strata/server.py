@@ -1,6 +1,7 @@
 """The listening socket, the HTTP server and an orderly end."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -123,6 +124,8 @@ def run(settings: Settings, listener: socket.socket) -> None:
     log.info("loading %s", settings.model)
     with closing(Service(settings, Monitor())) as service:
         stop.server = Server(service, listener)
+        # Or a full collection would stall some request to walk all that start-up has built.
+        gc.freeze()
         if not stop.made:
             stop.server.run()
     log.info("stopped")

@@ -6,6 +6,7 @@ import msgspec
 
 # Deeper values are not worth the recursion that rendering and comparing them would take.
 _MAX_DEPTH = 100
+_sorted_json = msgspec.json.Encoder(order="sorted").encode
 
 
 def parse_arguments(text: str) -> dict[str, Any]:
@@ -36,9 +37,11 @@ def canonical(value: Any) -> Any:
 
 def same_arguments(sampled: str, replayed: str, schema: dict[str, Any]) -> bool:
     """Whether a client only respelled, coerced to the schema's types or filled in defaults."""
-    return sampled == replayed or _same(
-        parse_arguments(sampled), parse_arguments(replayed), [schema], schema
-    )
+    if sampled == replayed:
+        return True
+    before, after = parse_arguments(sampled), parse_arguments(replayed)
+    # Most clients only respell, and this runs for every call of a history.
+    return _sorted_json(before) == _sorted_json(after) or _same(before, after, [schema], schema)
 
 
 def _same(sampled: Any, replayed: Any, declared: list[Any], root: dict[str, Any]) -> bool:

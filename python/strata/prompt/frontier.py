@@ -3,7 +3,6 @@
 import secrets
 import string
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import date
 from hashlib import blake2b
 from typing import Self
@@ -19,7 +18,7 @@ from strata.store import Record
 _ID_ALPHABET = string.ascii_letters + string.digits
 
 
-class Payload(Struct, frozen=True):
+class Payload(Struct, frozen=True, gc=False):
     """A record's payload. It is stored (docs/storage.md): add fields only with a default.
 
     prompt                            reply
@@ -46,8 +45,7 @@ class Payload(Struct, frozen=True):
 _decode_payload = msgspec.msgpack.Decoder(Payload).decode
 
 
-@dataclass(frozen=True, slots=True)
-class Frontier:
+class Frontier(Struct, frozen=True, gc=False):
     id: str
     parent: str | None
     turn: Payload

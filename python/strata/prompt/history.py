@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from strata.conversation import Message, Tool
+from strata.conversation import Message, Tool, ToolCall
 from strata.prompt.frontier import Frontier, digest, turn_digest
 from strata.store import RecordStore
 
@@ -18,8 +19,7 @@ from strata.store import RecordStore
 Relation = Literal["same", "edited", "moved"]
 
 
-@dataclass(frozen=True, slots=True)
-class KnownTurn:
+class KnownTurn(Struct, frozen=True, gc=False):
     index: int
     frontier: Frontier
     relation: Relation
@@ -54,19 +54,19 @@ class Resolver:
 
     def resolve(self, root_key: bytes) -> History:
         history = History(root_key)
-        # The ids of the last turn's calls: the client's, and the ones that the model saw.
-        renamed: dict[str, str] = {}
+        # The last turn's calls as the model saw them, and their places by the client's ids.
+        calls: tuple[ToolCall, ...] = ()
         places: dict[str, int] = {}
         for index, message in enumerate(self._messages):
             if message.role == "assistant":
                 shown, link, own = self._resolve_turn(history, index)
                 places = {call.id: place for place, call in enumerate(message.calls)}
-                renamed = {a.id: b.id for a, b in zip(message.calls, shown.calls, strict=True)}
+                calls = shown.calls
             else:
                 shown = message
                 link = own = _message_digest(message, places)
-                if renamed.get(message.call_id, message.call_id) != message.call_id:
-                    shown = replace(message, call_id=renamed[message.call_id])
+                if message.call_id in places:
+                    shown = replace(message, call_id=calls[places[message.call_id]].id)
             history.messages.append(shown)
             history.digests.append(own)
             history.key = digest(history.key, link)
@@ -100,6 +100,8 @@ class Resolver:
         message = self._messages[index]
         candidates = self._under(key)
         alike = [c for c in candidates if c.looks_like(message, self._tools)]
+        if len(candidates) == len(alike) == 1:
+            return KnownTurn(index, alike[0], "same")
         named = [c for c in candidates if c.is_named_by(message)]
         # A turn that is named but differs was edited, whatever other turn it now looks like.
         if alike and (not named or any(c in alike for c in named)):

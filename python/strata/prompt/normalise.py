@@ -6,7 +6,7 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from strata.conversation import Message
+from strata.conversation import Message, ToolCall
 from strata.errors import InvalidRequestError
 
 # Claude Code puts this first, with a value that changes from request to request.
@@ -61,6 +61,8 @@ def _with_distinct_ids(turn: Message) -> Message:
 
 def _results_first(run: list[Message], turn: Message, call_ids: set[str]) -> list[Message]:
     """The results of `turn`'s calls in call order, then the other messages as they came."""
+    if len(run) == len(turn.calls) == 1 and _plainly_answers(run[0], turn.calls[0]):
+        return run
     waiting: dict[str, list[int]] = {}
     for index, call in enumerate(turn.calls):
         waiting.setdefault(call.id, []).append(index)
@@ -88,6 +90,10 @@ def _results_first(run: list[Message], turn: Message, call_ids: set[str]) -> lis
                 message.source or None,
             )
     return [*(results[index] for index in sorted(results)), *others]
+
+
+def _plainly_answers(message: Message, call: ToolCall) -> bool:
+    return message.role == "tool" and not message.is_error and message.call_id == call.id != ""
 
 
 def _first_open(waiting: dict[str, list[int]]) -> list[int] | None:
