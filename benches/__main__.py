@@ -72,7 +72,7 @@ def _save(folder: Path, results: Results) -> None:
 @click.option("--servers", help="Those to start: a comma-separated list, all or none.")
 @click.option("--workloads", help=f"For every server at every length: all, or {', '.join(NAMES)}.")
 @click.option("--contexts", default="2000,8000,32000", callback=_lengths, help="Lengths in tokens.")
-@click.option("--rounds", type=click.IntRange(1), default=3, help="Timed requests per workload.")
+@click.option("--rounds", type=click.IntRange(1), default=5, help="Timed requests per workload.")
 @click.option("--threads", type=click.IntRange(1), default=default_threads(), help="Per server.")
 @click.option("--floor-tokens", type=click.IntRange(1), default=64, help="New tokens in a round.")
 @click.option("--pause-seconds", type=click.FloatRange(0), default=30, help="Before a user turn.")

@@ -4,7 +4,7 @@ import json
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import count
 
 from benches.client import Json, Reply, WorkloadError, tool_call
@@ -78,7 +78,6 @@ class Scene:
 @dataclass(frozen=True)
 class Probe:
     reply: Reply
-    # Called after the workload, so that no tokenizing comes between two rounds.
     extent: Callable[[], Extent]
 
 
@@ -89,6 +88,7 @@ class Agent:
         self.server, self.scene, self.name = server, scene, name
         self.pause_seconds = pause_seconds
         self.probes: list[Probe] = []
+        self.after_probe: Callable[[Probe], None] = lambda _: None
         self._numbers = count(1)
         self._seeds = random.Random(name)
 
@@ -121,7 +121,8 @@ class Agent:
     ) -> Reply:
         reply, ruler = self.send(messages, fields), self.scene.ruler
         extent = partial(ruler.changed, edit_of) if edit_of else ruler.appended
-        self.probes.append(Probe(reply, partial(extent, messages)))
+        self.probes.append(Probe(reply, cache(partial(extent, messages))))
+        self.after_probe(self.probes[-1])
         return reply
 
     def answered(self, reply: Reply, replay: Callable[[Json], Json] = dict) -> Messages:

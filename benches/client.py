@@ -72,8 +72,8 @@ class Client:
             base_url=url.rstrip("/").removesuffix("/v1"),
             headers={"authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=httpx.Timeout(TIMEOUT_SECONDS, connect=10),
-            # Well before a server closes an idle connection, which would fail a request.
-            limits=httpx.Limits(keepalive_expiry=1),
+            # llama-server closes a connection after a stream without saying so.
+            limits=httpx.Limits(max_keepalive_connections=0),
             trust_env=False,
         )
 

@@ -1,10 +1,12 @@
 """The limit: what bare `llama_decode` needs for a batch of tokens at a context length."""
 
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import median, median_low
+from typing import Self
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from strata.engine.binding import Context, ContextOptions, Span, Weights
 BATCH_TOKENS = 512
 FLASH_SETTINGS = ("on", "off")
 _BLOCK_TOKENS = 128
-_REPEATS = 5
+_REPEATS = 3
 _MAIN, _SPARE = 0, 1
 
 
@@ -23,6 +25,14 @@ class Limit:
     held_tokens: int
     batch_tokens: int
     seconds_by_flash: dict[str, float]
+
+    @classmethod
+    def median_of(cls, limits: Sequence[Self]) -> Self:
+        return cls(
+            median_low(limit.held_tokens for limit in limits),
+            median_low(limit.batch_tokens for limit in limits),
+            {f: median(limit.seconds_by_flash[f] for limit in limits) for f in FLASH_SETTINGS},
+        )
 
     @property
     def flash(self) -> str:

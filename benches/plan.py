@@ -99,8 +99,12 @@ class Plan:
         return self._pairs(tuple(SPEED_TESTS), lambda entrant: entrant.speed)
 
     def turns(self) -> int:
-        stages = [*map(self.at, self.contexts), self.speed_tests()]
-        return sum(len(servers) for stage in stages for servers in stage.values())
+        timed = sum(len(servers) for at in map(self.at, self.contexts) for servers in at.values())
+        return timed + sum(len(s) * self.laps(test) for test, s in self.speed_tests().items())
+
+    def laps(self, speed_test: str) -> int:
+        """The servers take turns, except where a test needs one that holds nothing yet."""
+        return 1 if speed_test == "idle" else self.rounds
 
     def _pairs(
         self, names: Sequence[str], own: Callable[[Entrant], Sequence[str]]

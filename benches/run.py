@@ -1,21 +1,22 @@
-"""Carry out a plan: each workload on each server in turn, and then on bare llama.cpp."""
+"""Carry out a plan: each workload on each server in turn, beside bare llama.cpp."""
 
 import platform
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from statistics import median_low
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import psutil
 from tqdm import tqdm
 
-from benches.agent import REPLY_TOKENS, TOOLS, Agent, Scene
+from benches.agent import REPLY_TOKENS, TOOLS, Agent, Probe, Scene
 from benches.client import WorkloadError
-from benches.limit import BATCH_TOKENS, BareModel
+from benches.limit import BATCH_TOKENS, BareModel, Limit
 from benches.plan import SPEED_CONTEXT_TOKENS, Plan
 from benches.results import Figure, Results, Row, Sample
 from benches.ruler import Extent, Ruler
@@ -119,23 +120,28 @@ class Run:
         self._progress.update()
 
     def _workload(self, stage: Stage, workload: str, servers: list[str]) -> None:
-        rows = []
+        rows, order = [], list(self._plan.entrants).index
         for server in servers:
+            bare = stage.bare if server == min(servers, key=order) else None
             with self._turn(f"{stage.scene.context_tokens:,} tokens, {workload}, {server}"):
-                rows.append(self._measure(stage.agent(server, workload)))
-        rows.sort(key=lambda row: list(self._plan.entrants).index(row.server))
-        if rows and stage.bare:
-            held = median_low(sample.held_tokens for sample in rows[0].samples)
-            floor = median_low(sample.floor_tokens for sample in rows[0].samples)
-            limit = stage.bare.limit(Extent(held, floor)) if floor else None
-            for row in rows:
-                row.limit = limit
+                rows.append(self._measure(stage.agent(server, workload), bare))
+        rows.sort(key=lambda row: order(row.server))
+        for row in rows:
+            row.limit = rows[0].limit
         self.results.rows += rows
         self._save(self.results)
 
-    def _measure(self, agent: Agent) -> Row:
-        server = agent.server
+    def _measure(self, agent: Agent, bare: BareModel | None) -> Row:
+        server, limits = agent.server, []
         row = Row(agent.scene.context_tokens, agent.name, server.name)
+
+        def time_the_limit(probe: Probe) -> None:
+            """Between the rounds, since a shared machine's speed drifts within seconds."""
+            with server.frozen():
+                if bare and (extent := probe.extent()).floor_tokens:
+                    limits.append(bare.limit(extent))
+
+        agent.after_probe = time_the_limit
         with server.running_alone() as usage:
             before = server.read_ahead_tokens()
             WORKLOADS[agent.name].run(agent, self._plan.rounds)
@@ -144,6 +150,7 @@ class Run:
             # A restart sets the counter back to zero.
             ahead = after - before if after >= before else after
             row.read_ahead_tokens = ahead / len(agent.probes)
+        row.limit = Limit.median_of(limits) if limits else None
         row.peak_memory_bytes, row.written_bytes = usage.peak_memory_bytes, usage.written_bytes
         for probe in agent.probes:
             extent, reply = probe.extent(), probe.reply
@@ -152,9 +159,13 @@ class Run:
         return row
 
     def _speed_test(self, stage: Stage, test: str, servers: list[str]) -> None:
-        for server in servers:
-            with self._turn(f"{test}, {server}"):
-                agent = stage.agent(server, test)
-                with agent.server.running_alone():
-                    figures = SPEED_TESTS[test](agent, self._plan.rounds)
-                self.results.figures += [Figure(n, server, value) for n, value in figures.items()]
+        values: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+        for lap in range(self._plan.laps(test)):
+            for server in servers[:: -1 if lap % 2 else 1]:
+                with self._turn(f"{test}, {server}"):
+                    agent = stage.agent(server, f"{test} {lap}")
+                    with agent.server.running_alone():
+                        figures = SPEED_TESTS[test](agent, self._plan.rounds)
+                    for name, value in figures.items():
+                        values[name, server].append(value)
+        self.results.figures += [Figure(*key, median(found)) for key, found in values.items()]

@@ -72,6 +72,11 @@ class Server:
         """This server's turn. The usage is filled in when it ends."""
         yield Usage()
 
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Within its turn, while something else is timed."""
+        yield
+
     def close(self) -> None:
         self.client.close()
 
@@ -134,6 +139,14 @@ class LocalServer(Server):
                 if written is not None:
                     usage.written_bytes = (self._total_written_bytes() or 0) - written
                 self._process.suspend()
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        self._process.suspend()
+        try:
+            yield
+        finally:
+            self._process.resume()
 
     def close(self) -> None:
         super().close()

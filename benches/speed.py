@@ -2,7 +2,6 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from statistics import median
 
 from benches.agent import BRIEF, Agent, past_round, text
 from benches.client import Reply, WorkloadError
@@ -27,22 +26,21 @@ def _reply_tokens(reply: Reply) -> int:
     return reply.reply_tokens
 
 
-def raw(agent: Agent, rounds: int) -> Figures:
+def raw(agent: Agent, _rounds: int) -> Figures:
     ruler = agent.scene.ruler
     fields = {"tools": None, "tool_choice": None, "max_tokens": _DECODE_TOKENS}
     endless = {"logit_bias": {str(token): -100 for token in ruler.vocabulary.end_tokens}}
-    agent.send([text("user", agent.unique(100))], fields | BRIEF)
-    prefill, decode = [], []
-    for _ in range(rounds):
-        # In the system text, so that a template's default one is no cached prefix.
-        messages = [text("system", agent.unique(_PROMPT_TOKENS)), text("user", "Tell a story.")]
-        reply = agent.send(messages, fields | endless)
-        seconds = reply.last_token_seconds - reply.first_token_seconds
-        if seconds <= 0:
-            raise WorkloadError("the reply came in one piece")
-        prefill.append(ruler.count(messages) / reply.first_token_seconds)
-        decode.append((_reply_tokens(reply) - 1) / seconds)
-    return {PREFILL: median(prefill), DECODE: median(decode)}
+    agent.send([text("user", agent.unique(8))], fields | BRIEF)
+    # In the system text, so that a template's default one is no cached prefix.
+    messages = [text("system", agent.unique(_PROMPT_TOKENS)), text("user", "Tell a story.")]
+    reply = agent.send(messages, fields | endless)
+    seconds = reply.last_token_seconds - reply.first_token_seconds
+    if seconds <= 0:
+        raise WorkloadError("the reply came in one piece")
+    return {
+        PREFILL: ruler.count(messages) / reply.first_token_seconds,
+        DECODE: (_reply_tokens(reply) - 1) / seconds,
+    }
 
 
 def parallel(agent: Agent, _rounds: int) -> Figures:
@@ -57,7 +55,7 @@ def parallel(agent: Agent, _rounds: int) -> Figures:
         return tokens
 
     agent.send(agent.scene.opening(), BRIEF)
-    team = [Agent(agent.server, agent.scene, f"parallel {i}") for i in range(_PARALLEL_AGENTS)]
+    team = [Agent(agent.server, agent.scene, f"{agent.name} {i}") for i in range(_PARALLEL_AGENTS)]
     with ThreadPoolExecutor(len(team)) as pool:
         start = time.perf_counter()
         tokens = sum(pool.map(loop, team))

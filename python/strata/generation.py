@@ -27,6 +27,7 @@ class Generation:
 
     def __init__(self, plan: Plan, turn: Turn, reply: Reply, monitor: Monitor) -> None:
         self._plan, self._turn, self._reply, self._monitor = plan, turn, reply, monitor
+        self.made_calls = False
         self._report: Report | None = None
         self._queued_at = self._started_at = time.perf_counter()
         self._first_token_at: float | None = None
@@ -63,6 +64,7 @@ class Generation:
 
     def _finish(self, report: Report, first_token_at: float) -> None:
         sampled = self._turn.finish()
+        self.made_calls = bool(sampled.calls)
         timings = Timings(
             queue_seconds=self._started_at - self._queued_at,
             read_seconds=first_token_at - self._started_at,

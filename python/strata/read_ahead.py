@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 class _Reading:
     """The driver of one read-ahead, which counts its tokens."""
 
+    made_calls = False
+
     def __init__(self, monitor: Monitor, scope: Scope) -> None:
         self._monitor, self._scope = monitor, scope
         self._started_at = 0.0

@@ -60,6 +60,8 @@ def cold_logits(memory, tokens):
 class Client:
     """A driver that replies with the given steps, and notes what it is told."""
 
+    made_calls = False
+
     def __init__(self, prompt, reply):
         self.prompt = prompt
         self.steps = [step if isinstance(step, Step) else Step([int(step)]) for step in reply]

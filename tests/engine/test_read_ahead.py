@@ -1,9 +1,12 @@
 """Reading while idle, and giving way."""
 
+import time
+
 import pytest
 
+from strata.engine import engine
 from strata.engine.admission import MAX_READ_AHEADS
-from tests.engine.rig import join, words
+from tests.engine.rig import PATIENCE_SECONDS, join, words
 
 HISTORY = words(500, 1)
 NEXT_TURN = join(HISTORY, words(20, 2))
@@ -44,6 +47,19 @@ def test_it_resumes_after_another_conversation(start, memory):
     turn = rig.ask(NEXT_TURN)
     assert turn.read == 20
     rig.assert_exact(turn)
+
+
+def test_it_leaves_the_model_free_for_a_tool_round(start, monkeypatch):
+    monkeypatch.setattr(engine, "TOOL_SECONDS", PATIENCE_SECONDS)
+    rig = start()
+    with rig.together():
+        calling = rig.submit(words(20, 3))
+        calling.made_calls = True
+    rig.submit(HISTORY, read_ahead=True)
+    time.sleep(0.2)
+    rig.submit(words(30, 4))
+    rig.wait()
+    assert rig.batches == [[20], [30], [128], [128], [128], [116]]
 
 
 def test_it_waits_for_jobs_and_is_dropped_if_one_covers_it(start):

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from dataclasses import dataclass
 
 from strata.engine.cache import StateCache
@@ -18,6 +19,8 @@ from strata.store import StateStore, StoreStats
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 5.0
+# Most tools return within this, and their round would wait for a read-ahead's batch to end.
+TOOL_SECONDS = 1.0
 _CLOSING = "the server is shutting down"
 
 
@@ -40,6 +43,8 @@ class Engine:
         self._live = live = LiveSequences(memory, model.context_tokens, may_move=reuses)
         cache = StateCache(memory, live, self._store, enabled=reuses)
         self._scheduler = Scheduler(memory.context, live, cache, settings, self._end)
+
+        self._round_due_by = 0.0
 
         # Guards the four fields below. Never held while a driver is called, which may submit.
         self._changed = threading.Condition()
@@ -115,12 +120,19 @@ class Engine:
         try:
             while not self._is_closing and (self._inbox or self._scheduler.has_work):
                 self._take_inbox()
-                self._scheduler.step()
+                if self._scheduler.has_requests or not self._a_round_arrives():
+                    self._scheduler.step()
         except Exception as error:
             # Nothing is known about what is live now, so start again from the store.
             log.exception("the engine failed")
             self._scheduler.end_all(EngineError(f"the engine failed: {error!r}"), keep_state=False)
             self._live.clear_all()
+
+    def _a_round_arrives(self) -> bool:
+        """Keep the model free while a tool is likely to return."""
+        with self._changed:
+            seconds = self._round_due_by - time.monotonic() if self._scheduler.has_work else 0
+            return self._changed.wait_for(lambda: bool(self._inbox) or self._is_closing, seconds)
 
     def _take_inbox(self) -> None:
         while self._inbox:
@@ -136,3 +148,5 @@ class Engine:
             job.driver.ended(error)
         except Exception:
             log.exception("a request failed as it ended")
+        if not job.read_ahead:
+            self._round_due_by = time.monotonic() + TOOL_SECONDS * job.driver.made_calls

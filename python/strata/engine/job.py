@@ -30,6 +30,9 @@ class Reuse:
 class Driver(Protocol):
     """The owner of a job. Every method is called on the engine's thread."""
 
+    # Once it has ended: whether the client will be back with the results.
+    made_calls: bool
+
     def started(self, reuse: Reuse) -> None:
         """The job has left the queue. Called once, even if it is parked and resumed later."""
 

@@ -49,6 +49,11 @@ class Scheduler:
         return bool(self._running or self._waiting.jobs or self._waiting.read_aheads)
 
     @property
+    def has_requests(self) -> bool:
+        """Work other than read-aheads."""
+        return bool(self._waiting.jobs or self.running_jobs)
+
+    @property
     def running_jobs(self) -> int:
         return sum(not run.task.job.read_ahead for run in tuple(self._running))
 
