@@ -54,6 +54,7 @@ def local_entrants(llama_server: Path | None) -> dict[str, Entrant]:
         "strata-live-end": Entrant(
             _strata(STRATA_LIVE_CKPT_MIN=str(THINKING_BUDGET_TOKENS - 22)), medium=_BUDGET
         ),
+        "strata-flash": Entrant(_strata("--flash-attn", "on"), medium=_FAITHFUL, speed=("raw",)),
         "strata-no-reuse": Entrant(_strata("--prompt-cache", "0"), short=_FAITHFUL),
         "llama-cpp-python": Entrant(PythonServer, CHARTED, CHARTED),
     }

@@ -49,7 +49,8 @@ class Stage:
         self.servers: dict[str, Server] = {}
         self.bare = BareModel(model, plan.threads) if plan.measure_limit else None
         full_batch = Extent(scene.context_tokens, BATCH_TOKENS)
-        room = 2 * scene.context_tokens + max(4, plan.rounds + 1) * REPLY_TOKENS
+        # llama-server shares no cells between its slots, so four agents each need their own.
+        room = 2 * scene.context_tokens + max(8, plan.rounds + 1) * REPLY_TOKENS
         self._launch = Launch(
             model=model,
             ctx_size=min(room, scene.ruler.trained_tokens),

@@ -44,19 +44,20 @@ def raw(agent: Agent, _rounds: int) -> Figures:
 
 
 def parallel(agent: Agent, _rounds: int) -> Figures:
-    """Faithful loops, so that every server reads the same and only batching differs."""
+    """Faithful loops, each read once before the clock starts, so that only batching differs."""
+    team = [Agent(agent.server, agent.scene, f"{agent.name} {i}") for i in range(_PARALLEL_AGENTS)]
+    openings = {member: member.branch() for member in team}
 
     def loop(member: Agent) -> int:
-        messages, tokens = member.branch(), 0
+        messages, tokens = openings[member], 0
         for _ in range(_PARALLEL_ROUNDS):
             reply = member.send(messages)
             tokens += _reply_tokens(reply)
             messages += member.answered(reply)
         return tokens
 
-    agent.send(agent.scene.opening(), BRIEF)
-    team = [Agent(agent.server, agent.scene, f"{agent.name} {i}") for i in range(_PARALLEL_AGENTS)]
     with ThreadPoolExecutor(len(team)) as pool:
+        list(pool.map(lambda member: member.send(openings[member], BRIEF), team))
         start = time.perf_counter()
         tokens = sum(pool.map(loop, team))
         return {PARALLEL: tokens / (time.perf_counter() - start)}

@@ -32,6 +32,8 @@ class Settings:
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
     batch_size: int = 512
+    # None for the engine's choice.
+    ubatch_size: int | None = None
     parallel: int = 4
     max_queue: int = 256
 

@@ -113,6 +113,7 @@ model_options = _together(
     _flag("-ctk --cache-type-k", "The type of the KV cache's keys.", type=KV_TYPES),
     _flag("-ctv --cache-type-v", "The type of the KV cache's values.", type=KV_TYPES),
     _number("-b --batch-size", "The most tokens evaluated at once.", IntRange(32, 16384)),
+    _number("-ub --ubatch-size", "The pieces that a batch is computed in.", IntRange(32, 16384)),
     _number("-np --parallel", "Requests that decode together.", IntRange(1, 64)),
     _flag(
         "--chat-template-file",

@@ -192,6 +192,8 @@ class ContextOptions:
     flash_attention: str
     cache_type_k: str
     cache_type_v: str
+    # None for the whole batch.
+    piece_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,7 +213,8 @@ class Context:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = options.cells
         params.n_seq_max = params.n_outputs_max = options.sequences
-        params.n_batch = params.n_ubatch = options.batch_tokens
+        params.n_batch = options.batch_tokens
+        params.n_ubatch = min(options.piece_tokens or options.batch_tokens, options.batch_tokens)
         params.n_threads = params.n_threads_batch = options.threads
         params.flash_attn_type = _FLASH_ATTENTION[options.flash_attention]
         params.type_k = CACHE_TYPES[options.cache_type_k]

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 MIN_CONTEXT_TOKENS = 32
 _CHECK_PART_TOKENS = 6
+# Without flash attention, the scores of a longer piece outgrow a CPU's caches.
+_CPU_PIECE_TOKENS = 256
 # Copying a range of a sequence aborts the process on these, so no check can find them out.
 _WITHOUT_LAYERS = frozenset({"deepseek4"})
 
@@ -71,22 +73,30 @@ def context_options(model: Model, settings: Settings) -> ContextOptions:
     cells = model.context_tokens + LAYER_TOKENS
     if cells >= 2**31:
         raise StartupError(f"--ctx-size {model.context_tokens} is more than llama.cpp can hold")
+    flash_attention, piece_tokens = _flash_attention(settings), settings.ubatch_size
+    if piece_tokens is None and flash_attention == "off" and not _uses_gpu(settings):
+        piece_tokens = _CPU_PIECE_TOKENS
     return ContextOptions(
         cells=cells,
         sequences=sequences,
         batch_tokens=max(min(settings.batch_size, cells), sequences),
         threads=settings.threads or available_cores(),
-        flash_attention=_flash_attention(settings),
+        piece_tokens=piece_tokens and max(piece_tokens, sequences),
+        flash_attention=flash_attention,
         cache_type_k=settings.cache_type_k,
         cache_type_v=settings.cache_type_v,
     )
+
+
+def _uses_gpu(settings: Settings) -> bool:
+    return binding.has_gpu() and settings.n_gpu_layers != 0
 
 
 def _flash_attention(settings: Settings) -> str:
     quantised = settings.cache_type_v not in ("f32", "f16", "bf16")
     if quantised and settings.flash_attn == "off":
         raise StartupError(f"--cache-type-v {settings.cache_type_v} needs flash attention")
-    if settings.flash_attn != "auto" or (binding.has_gpu() and settings.n_gpu_layers):
+    if settings.flash_attn != "auto" or _uses_gpu(settings):
         return settings.flash_attn
     return "on" if quantised else "off"
 
