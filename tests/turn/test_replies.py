@@ -128,8 +128,9 @@ def test_a_malformed_call_comes_back_as_text():
 
 
 def test_a_call_that_breaks_after_it_has_begun_is_left_open():
-    outcome = HERMES.say('<tool_call>{"name": "f", "arguments": {"s": oops}}', TOOLS)
-    assert [block[0] for block in outcome.blocks] == [CallStart, CallDelta, TextDelta]
+    call = '<tool_call>{"name": "f", "arguments": {"s": %s}}</tool_call>'
+    outcome = HERMES.say(call % "oops" + call % '"x"', TOOLS)
+    assert [block[0] for block in outcome.blocks] == [CallStart, CallDelta]
     assert (outcome.sampled.reason, outcome.sampled.whole) == ("end", False)
 
 

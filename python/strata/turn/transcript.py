@@ -74,12 +74,14 @@ class Transcript:
         self._emit(ReasoningDelta(text))
 
     def add_text(self, text: str) -> None:
+        self._close_if_call_broke()
         if self._is_open():
             self._show(self._stops.pass_on(text))
             self.stop_string = self._stops.found
             self._is_closed = self.stop_string is not None
 
     def start_call(self, name: str) -> None:
+        self._close_if_call_broke()
         if self._is_open():
             self.end_text()
             self._runs.append([])
@@ -119,6 +121,10 @@ class Transcript:
             self.send_arguments()
             self._runs[-1].append(text)
             self._emit(TextDelta(text))
+
+    def _close_if_call_broke(self) -> None:
+        """Nothing may follow half a call: on every protocol, that would pass it off as whole."""
+        self._is_closed |= self._started is not None and self._started.index == len(self.calls)
 
     def _is_open(self) -> bool:
         self.withheld |= self._is_closed
