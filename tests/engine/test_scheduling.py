@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from strata.engine import engine as engine_module
+from strata.engine.cache import StateCache
 from strata.engine.scheduler import Scheduler
 from strata.errors import EngineError, InvalidRequestError, OverloadedError
 from tests.engine.rig import MEMORIES, PATIENCE_SECONDS, Client, join, words
@@ -203,6 +204,20 @@ def test_the_engine_outlives_a_fault_of_its_own(start, monkeypatch):
         rig.wait()
     assert isinstance(client.error, EngineError)
     rig.assert_exact(rig.ask(words(20, 1)))
+
+
+def test_a_fault_while_one_job_starts_spares_those_that_wait(start, monkeypatch):
+    rig = start()
+
+    def fail_once(*_arguments, **_options):
+        patch.undo()
+        raise MemoryError
+
+    with monkeypatch.context() as patch, rig.together():
+        patch.setattr(StateCache, "resume", fail_once)
+        first, second = rig.submit(words(20, 1)), rig.submit(words(20, 2))
+    assert isinstance(first.error, EngineError)
+    rig.assert_exact(second)
 
 
 def test_the_driver_hears_of_the_end_before_the_reply_is_saved(start):

@@ -117,16 +117,16 @@ class Engine:
             return self._changed.wait_for(lambda: bool(self._inbox) or self._is_closing, seconds)
 
     def _work(self) -> None:
-        try:
-            while not self._is_closing and (self._inbox or self._scheduler.has_work):
+        while not self._is_closing and (self._inbox or self._scheduler.has_work):
+            try:
                 self._take_inbox()
                 if self._scheduler.has_requests or not self._a_round_arrives():
                     self._scheduler.step()
-        except Exception as error:
-            # Nothing is known about what is live now, so start again from the store.
-            log.exception("the engine failed")
-            self._scheduler.end_all(EngineError(f"the engine failed: {error!r}"), keep_state=False)
-            self._live.clear_all()
+            except Exception as error:
+                # Nothing is known about what is live now, so start again from the store.
+                log.exception("the engine failed")
+                self._scheduler.end_involved(EngineError(f"the engine failed: {error!r}"))
+                self._live.clear_all()
 
     def _a_round_arrives(self) -> bool:
         """Keep the model free while a tool is likely to return."""

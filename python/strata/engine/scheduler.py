@@ -42,6 +42,7 @@ class Scheduler:
         self._running: list[Run] = []
         # Looking for state takes a pass over the prompt, too much to repeat for every token.
         self._may_admit = False
+        self._starting: Task | None = None
         self._batches = 0
 
     @property
@@ -81,6 +82,16 @@ class Scheduler:
         for task in self._waiting.jobs + self._waiting.read_aheads:
             self._dismiss(task, error)
 
+    def end_involved(self, error: StrataError) -> None:
+        """After a fault in a step. Jobs that merely wait are spared, unless no other is to blame."""
+        starting, self._starting = self._starting, None
+        if not (self._running or starting):
+            self.end_all(error, keep_state=False)
+        for run in list(self._running):
+            self._end(run, error, keep_state=False)
+        if starting:
+            self._dismiss(starting, error)
+
     def _end_cancelled(self) -> None:
         for run in [run for run in self._running if run.task.job.cancelled]:
             self._end(run, None)
@@ -97,12 +108,15 @@ class Scheduler:
 
     def _start(self, candidate: Candidate) -> None:
         task, start, job = candidate.task, candidate.start, candidate.task.job
-        pin = self._cache.store.pin(job.scope, task.tokens)
-        resumed = self._cache.resume(job.scope, task.tokens, start, needs_logits=not job.read_ahead)
+        self._starting = task
+        with self._cache.store.pin(job.scope, task.tokens):
+            needs_logits = not job.read_ahead
+            resumed = self._cache.resume(job.scope, task.tokens, start, needs_logits=needs_logits)
+        self._starting = None
         if resumed is None:
-            pin.release()
             return
-        run = Run(task, resumed.sequence, self._policy.plan(job, start), pin, self._batches)
+        stops, pin = self._policy.plan(job, start), self._cache.store.pin(job.scope, task.tokens)
+        run = Run(task, resumed.sequence, stops, pin, self._batches)
         self._waiting.line_of(task).remove(task)
         self._running.append(run)
         if task.began_at is None:
