@@ -113,13 +113,13 @@ class Explainer:
     def expect(self, prompt: Prompt) -> Expectation:
         history, ids = prompt.history, prompt.ids
         total = len(ids.tokens)
-        last = history.known[-1] if history.known else None
+        last = history.last_turn()
         if last and last.relation == "same" and last.frontier.turn.whole and ids.continued_tokens:
             return Expectation(prompt.match, total, known_tokens=ids.continued_tokens)
 
         nearest = self._nearest(prompt)
-        base = history.base()
-        relatives = (nearest and nearest.turn_id, *(k.frontier.id for k in (base, last) if k))
+        turns = history.base(), *history.known[-1:]
+        relatives = (nearest and nearest.turn_id, *(k.frontier.id for k in turns if k))
         known = max([ids.continued_tokens, *(self._shared(ids.tokens, r) for r in relatives if r)])
         floor = self._floor(prompt, nearest, known)
         if floor is None:

@@ -141,6 +141,15 @@ def test_an_answer_with_other_text_is_an_edit(server_with, protocol):
     assert_change(answer, where(agent, 2), "assistant turn, changed")
 
 
+def test_an_edit_between_answers_without_ids_is_reported(server_with):
+    agent, messages = Agent(server_with(old_reasoning="keep")), [*START]
+    for question in (f"And then? {filler(20)}", "Sure?"):
+        turn = agent.ask(messages, say=thought("Easy.", filler(20, question))).turn
+        messages += [forgetful(turn), user(question)]
+    messages[3] = user("Why?")
+    assert_change(agent.ask(messages), "messages[3]", "user message, changed")
+
+
 def test_dropped_old_reasoning_is_reported(server_with):
     agent = Agent(server_with(read_ahead=False, explain_text=True), CHAT)
     messages, _ = agent.loop(START, 2)

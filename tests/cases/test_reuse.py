@@ -212,6 +212,14 @@ def test_r14_cut_off_turn(server_with, protocol, cut):
     assert ("HALT" in visible) == (cut == "half_call")
 
 
+def test_a_cut_off_answer_is_continued_after_its_thinking(server_with):
+    agent, said = Agent(server_with()), thought("Long thought.", filler(40))
+    first = agent.ask(START, say=said, max_tokens=30)
+    second = agent.ask([*START, forgetful(first.turn)], say=" and so on.")
+    assert second.prompt_ids == first.prompt_ids + first.reply_ids
+    assert (second.read_tokens, second.turn.text) == (1, " and so on.")
+
+
 def test_a_conversation_keeps_its_cache_across_protocols(server_with):
     messages, previous = [*START], None
     for protocol in (*PROTOCOLS, CHAT):

@@ -15,6 +15,7 @@ from strata.conversation import Message
 from strata.dialects import text_opening
 from strata.errors import ContextOverflowError
 from strata.prompt.format import ChatFormat, Frame
+from strata.prompt.frontier import Frontier
 from strata.prompt.history import History, KnownTurn
 from strata.store import RecordStore
 from strata.vocabulary import Tokens, Vocabulary
@@ -55,7 +56,8 @@ class Assembly:
         self._parts: list[Tokens] = []
         self._flags: list[int] = []
 
-    def build(self, prefill: str) -> Assembled:
+    def build(self, prefill: str = "", cut_off: Frontier | None = None) -> Assembled:
+        """`cut_off` is the turn whose text the prefill is."""
         base = self._history.base()
         last_user = _last_user_turn(self._messages)
         self._flag(last_user)
@@ -74,6 +76,11 @@ class Assembly:
         opening = self._format.opening(text, self._frame)
         if prefill:
             lead = text_opening(self._format.dialect, opening)
+            dialect, thought = self._format.dialect, self._thought_of(cut_off, opening)
+            if dialect.thinking and thought is not None:
+                self._add(text)
+                self._parts.append(thought)
+                text, lead = "", dialect.thinking.after_close + dialect.text_header
             text += lead + self._format.tokenizer.escape(prefill)
             opening += lead + prefill
         self._add(text)
@@ -86,6 +93,16 @@ class Assembly:
             system_end,
             flags[-1] if flags else None,
         )
+
+    def _thought_of(self, frontier: Frontier | None, opening: str) -> Tokens | None:
+        """A turn's sampled thinking, if that was closed and follows this generation prompt."""
+        if frontier is None or (frontier.turn.thinking, frontier.turn.opening) != (
+            "closed",
+            opening,
+        ):
+            return None
+        tokens, turn = self._materials.records.tokens(frontier.id), frontier.turn
+        return None if tokens is None else tokens[turn.reply_start : turn.thinking_end]
 
     def _starts_anew(self, base: KnownTurn) -> bool:
         return (

@@ -67,7 +67,8 @@ class PromptBuilder:
         # Templates that print the date would otherwise change every prompt at midnight.
         today = history.known[-1].frontier.turn.today if history.known else date.today()
         frame = Frame(listed, style, today)
-        ids = Assembly(self._materials, scope, history, frame).build(conversation.prefill)
+        cut = resolver.cut_off_turn(history.key, conversation.prefill)
+        ids = Assembly(self._materials, scope, history, frame).build(conversation.prefill, cut)
         match = _match(history, messages)
         return Prompt(
             scope, ids, match, history, frame, tools, digests, tools_key, conversation.prefill
@@ -131,9 +132,7 @@ class PromptBuilder:
     def next_turn(self, prompt: Prompt, answer: Frontier) -> Tokens:
         """What the next user turn's prompt will start with, if `will_rewrite`."""
         messages = [*prompt.history.messages, answer.as_message(), Message("user", "?")]
-        ids = Assembly(self._materials, prompt.scope, History(b"", messages), prompt.frame).build(
-            ""
-        )
+        ids = Assembly(self._materials, prompt.scope, History(b"", messages), prompt.frame).build()
         return ids.tokens[: ids.last_user_start or 0]
 
     def _thinking(self, opening: str, sampled: Sampled) -> Thinking:
@@ -161,9 +160,8 @@ def _tool_digest(tool: Tool) -> bytes:
 
 
 def _match(history: History, messages: Sequence[Message]) -> str:
-    if not history.known:
+    if (last := history.last_turn()) is None:
         return "none"
-    last = history.known[-1]
     message = messages[last.index]
     if last.relation != "same":
         return "edited-turn" if last.relation == "edited" else "edited-history"

@@ -34,6 +34,12 @@ class History:
     digests: list[bytes] = field(default_factory=list)
     known: list[KnownTurn] = field(default_factory=list)
 
+    def last_turn(self) -> KnownTurn | None:
+        """The last assistant turn, if it is known."""
+        last = self.known[-1] if self.known else None
+        later = self.messages[last.index + 1 :] if last else ()
+        return None if any(message.role == "assistant" for message in later) else last
+
     def base(self) -> KnownTurn | None:
         """The newest turn whose tokens hold the history before it."""
         return next((turn for turn in reversed(self.known) if turn.relation != "moved"), None)
@@ -78,6 +84,12 @@ class Resolver:
         names = (*message.turn_ids, *(call.id for call in message.calls))
         records = (self._records.named(self._scope, name) for name in names)
         return [Frontier.of(record) for record in records if record is not None]
+
+    def cut_off_turn(self, key: bytes, prefill: str) -> Frontier | None:
+        """The turn after this history that a client asks to have continued."""
+        message = Message("assistant", prefill)
+        cut = (c for c in self._under(key) if not c.turn.whole) if prefill else ()
+        return next((c for c in cut if c.looks_like(message, self._tools)), None)
 
     def _resolve_turn(self, history: History, index: int) -> tuple[Message, bytes, bytes]:
         """The turn to show, its link in the chain, and its digest."""
