@@ -49,7 +49,8 @@ class Generation:
         if error is not None:
             self._fail(error)
         elif self._report is None or self._first_token_at is None:
-            self._fail(StrataError("cancelled before the first token"))
+            self._monitor.cancelled(self._reply.id)
+            self._reply.put(StrataError("cancelled before the first token"))
         else:
             try:
                 self._finish(self._report, self._first_token_at)

@@ -14,6 +14,7 @@ class Reply:
         self.id, self.prompt_tokens = turn_id, prompt_tokens
         # Stops the work behind this reply. It is harmless once the reply has ended.
         self.cancel: Callable[[], None] = lambda: None
+        self.may_think = False
         self._loop = loop
         self._lock = threading.Lock()
         self._events: list[Event] = []

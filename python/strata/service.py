@@ -107,6 +107,7 @@ class Service:
             sampler=self.model.sampler(request.sampling),
             emit=reply.put,
         )
+        reply.may_think = turn.may_think
         plan = Plan(
             tokens,
             partial(self._report, prompt, expectation),

@@ -56,10 +56,13 @@ def test_heartbeats_flow_while_reading_and_while_queued(server, protocol, monkey
                 assert take(events_in(response.iter_lines()), 3, HEARTBEATS[protocol])
 
 
-def test_the_answer_goes_on_in_the_heartbeats_block_when_thinking_is_off(server):
+@pytest.mark.parametrize(
+    "off", [{"thinking": {"type": "disabled"}}, {"output_config": {"effort": "none"}}]
+)
+def test_the_answer_goes_on_in_the_heartbeats_block_when_thinking_is_off(server, off):
     server.say("Hi")
     server.slow_decode(0.2)
-    events = stream(server, "messages", body("messages", thinking={"type": "disabled"}))
+    events = stream(server, "messages", body("messages", **off))
     starts = [event["content_block"] for event in events if "content_block" in event]
     texts = [event["delta"]["text"] for event in events if event["type"] == "content_block_delta"]
     assert starts == [{"type": "text", "text": ""}]
@@ -92,6 +95,8 @@ def test_a_disconnect_stops_the_read_and_keeps_it(server, protocol, streamed, mo
     server.wait_idle()
     read = server.decoded_tokens - before
     assert 0 < read <= server.service.settings.batch_size
+    listed = server.http.get("/strata/requests", params={"cache_salt": request["cache_salt"]})
+    assert [entry["stop_reason"] for entry in listed.json()["requests"]] == ["cancelled"]
     assert post(server, protocol, request | {"stream": False})["strata"]["cached_tokens"] == read
 
 
@@ -122,6 +127,12 @@ def test_unknown_routes_answer_in_the_callers_shape(server, protocol, path, head
     response = server.http.get(path, headers=headers)
     assert response.status_code == status
     error_in(protocol, response.json())
+
+
+@each_protocol
+def test_a_refusal_is_logged(server, protocol, caplog):
+    server.http.post(PATHS[protocol], content=b"{")
+    assert f'"{PATHS[protocol]}" refused with 400: "the body is not valid JSON' in caplog.text
 
 
 @each_protocol

@@ -113,3 +113,5 @@ def test_item_references_stand_for_stored_output(server, first):
     items = [{"role": "user", "content": "Hello"}, *references, *result_for(first)["input"]]
     setup = {"tools": TOOLS["responses"], "instructions": "Be brief.", "previous_response_id": None}
     assert_floor(server, next_round(server, first, input=items, **setup))
+    salted = result_for(first, input=items, cache_salt="other", **setup)
+    assert "not found" in server.http.post(PATHS["responses"], json=salted).text

@@ -29,6 +29,7 @@ async def answer(
     service: Service = http.app.state.service
     reply = await service.start(request)
     writer = writer_for(reply.id, service.model_name)
+    writer.may_think = reply.may_think
     if not writer.streaming:
         return await _unstreamed(http, reply, writer)
 

@@ -24,6 +24,7 @@ class Writer(ABC):
         # The whole reply, once `Finished` has been written.
         self.result: Json | None = None
         self.call_is_open = False
+        self.may_think = False
         self._frames: list[bytes] = []
 
     @abstractmethod

@@ -65,7 +65,10 @@ class Turn:
         self._has_closed_thinking = False
         self._live_end: int | None = None
         self._sampled: Sampled | None = None
-        if self._parser.phase is Phase.ANSWERING:
+        phase = self._parser.phase
+        may_open = phase is Phase.UNDECIDED and lexicon.can_open_thinking
+        self.may_think = may_open or phase is Phase.THINKING
+        if phase is Phase.ANSWERING:
             self._begin_answer("")
 
     def advance(self, logits: Logits) -> Step:

@@ -34,7 +34,6 @@ class MessagesWriter(Writer):
 
     def __init__(self, body: MessagesBody, turn_id: str, served_model: str) -> None:
         super().__init__(body, turn_id, served_model)
-        self._may_think = body.thinking is None or body.thinking.type != "disabled"
         self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._content: list[Json] = []
         self._open: _Block | None = None
@@ -45,7 +44,7 @@ class MessagesWriter(Writer):
         self._send("message_start", message=self._message() | ending | {"usage": _usage(0, 0, 0)})
 
     def heartbeat(self) -> None:
-        idle_kind: Kind = "thinking" if self._may_think else "text"
+        idle_kind: Kind = "thinking" if self.may_think else "text"
         self._append(self._open.kind if self._open else idle_kind, "")
 
     def delta(self, delta: Delta) -> None:

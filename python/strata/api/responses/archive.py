@@ -102,13 +102,13 @@ class Archive:
             )
         return found
 
-    def resolve(self, owner: str, items: list[Item]) -> list[Item]:
+    def resolve(self, scope: Scope, items: list[Item]) -> list[Item]:
         """The items, with each reference replaced by the stored output item that it names."""
         known: dict[str | None, Item] = {}
 
         def referent(id: str | None) -> Item:
             turn_id = turn_id_in(id)
-            if id not in known and turn_id and (body := self.response(owner, ID_PREFIX + turn_id)):
+            if id not in known and turn_id and (body := self._body(scope, ID_PREFIX + turn_id)):
                 known.update(
                     (item.id, item) for item in msgspec.json.decode(body, type=_Body).output
                 )
@@ -118,6 +118,12 @@ class Archive:
             return known[id]
 
         return [referent(item.id) if item.kind == "item_reference" else item for item in items]
+
+    def _body(self, scope: Scope, id: str) -> bytes | None:
+        """A stored response, if it was made with this salt."""
+        turn = self._records.document(Scope(scope.owner).key, _turn_name(id))
+        is_own = turn is not None and msgspec.json.decode(turn, type=_Turn).salt == scope.salt
+        return self.response(scope.owner, id) if is_own else None
 
     def _load(self, key: bytes, id: str) -> History | None:
         with self._lock:

@@ -44,8 +44,9 @@ def translate(
         )
     items = body.items()
     check_count(items, MAX_MESSAGES, "entries", "input")
-    items = archive.resolve(owner, items)
-    earlier = archive.history(Scope(owner, body.cache_salt or ""), body.previous_response_id)
+    scope = Scope(owner, body.cache_salt or "")
+    items = archive.resolve(scope, items)
+    earlier = archive.history(scope, body.previous_response_id)
     setup = _setup(body, items, earlier)
 
     transcript = Transcript()
