@@ -75,6 +75,7 @@ def _save(folder: Path, results: Results) -> None:
 @click.option("--rounds", type=click.IntRange(1), default=5, help="Timed requests per workload.")
 @click.option("--threads", type=click.IntRange(1), default=default_threads(), help="Per server.")
 @click.option("--floor-tokens", type=click.IntRange(1), default=64, help="New tokens in a round.")
+@click.option("--short-replies", is_flag=True, help="A tenth as long, to afford more rounds.")
 @click.option("--pause-seconds", type=click.FloatRange(0), default=30, help="Before a user turn.")
 @click.option("--limit/--no-limit", "measure_limit", default=True, help="Time bare llama.cpp.")
 @click.option("--chart/--no-chart", default=True, help="Draw round-time.svg.")
@@ -93,6 +94,7 @@ def main(
     url_model: str,
     servers: str | None,
     workloads: str | None,
+    short_replies: bool,
     chart: bool,
     out: Path,
     **options: Any,
@@ -111,7 +113,8 @@ def main(
         if model:
             path = raw_path = resolve(model, assets.CACHE).path
         else:
-            path = assets.scripted(layers=8, width=512, think_tokens=200, call_tokens=300)
+            think, call = (20, 30) if short_replies else (200, 300)
+            path = assets.scripted(layers=8, width=512, think_tokens=think, call_tokens=call)
             raw_path = assets.smollm2("Q8_0")
         plan = Plan(model=path, raw_model=raw_path, entrants=entrants, workloads=names, **options)
         out.mkdir(parents=True, exist_ok=True)

@@ -22,6 +22,7 @@ class Reply:
     # To the first chunk that has generated content, and to the last.
     first_token_seconds: float = 0.0
     last_token_seconds: float = 0.0
+    is_finished: bool = False
     reasoning: str = ""
     text: str = ""
     calls: dict[int, Json] = field(default_factory=dict)
@@ -42,6 +43,7 @@ class Reply:
         if "error" in chunk:
             raise WorkloadError(f"error in the stream: {chunk['error']}")
         for choice in chunk.get("choices") or ():
+            self.is_finished |= bool(choice.get("finish_reason"))
             if self._add_delta(choice.get("delta") or {}):
                 self.first_token_seconds = self.first_token_seconds or seconds
                 self.last_token_seconds = seconds
@@ -110,6 +112,8 @@ class Client:
                     reply.add(json.loads(data), seconds)
         finally:
             response.close()
+        if not reply.is_finished:
+            raise WorkloadError("the stream ended without a finish reason")
         # A short reply can be held back whole, as the possible start of a call.
         reply.first_token_seconds = reply.first_token_seconds or time.perf_counter() - start
         return reply

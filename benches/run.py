@@ -2,6 +2,7 @@
 
 import platform
 import re
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -24,6 +25,9 @@ from benches.servers import Launch, Server
 from benches.speed import SPEED_TESTS
 from benches.workloads import WORKLOADS
 from strata.errors import StartupError
+
+# Between a timed reply and the next request: about what the quickest tool takes.
+TOOL_SECONDS = 0.02
 
 
 def describe_setup(plan: Plan) -> dict[str, str]:
@@ -138,6 +142,7 @@ class Run:
 
         def time_the_limit(probe: Probe) -> None:
             """Between the rounds, since a shared machine's speed drifts within seconds."""
+            time.sleep(TOOL_SECONDS)
             with server.frozen():
                 if bare and (extent := probe.extent()).floor_tokens:
                     limits.append(bare.limit(extent))

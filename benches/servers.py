@@ -1,5 +1,6 @@
 """The servers under test: how each is started, and what can be seen of it from outside."""
 
+import json
 import os
 import re
 import resource
@@ -235,10 +236,17 @@ class PythonServer(LocalServer):
 
     def chat(self, body: Json) -> Reply:
         start = len(self._started.log)
-        reply = super().chat(body)
+        reply = super().chat(body | {"messages": [_calls_as_text(m) for m in body["messages"]]})
         found = re.search(r"prompt eval time = .* / +(\d+) tokens", self._started.log[start:])
         reply.read_tokens = int(found[1]) if found else None
         return reply
+
+
+def _calls_as_text(message: Json) -> Json:
+    """That server hands arguments to the template as a string, on which Qwen3.5's raises."""
+    calls = "".join(json.dumps(call["function"]) for call in message.get("tool_calls", ()))
+    kept = {key: value for key, value in message.items() if key != "tool_calls"}
+    return kept | {"content": message["content"] + calls}
 
 
 def default_threads() -> int:

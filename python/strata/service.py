@@ -130,5 +130,7 @@ class Service:
         self._explainer.note(prompt, frontier)
         # After a compaction the client starts a new history.
         goes_on = request.save_state and not request.prompt.inherits_tools
-        if goes_on and not sampled.calls and self.settings.read_ahead and not self._reuse_off:
+        # The user speaks after an answer or a disconnect. A length stop is often retried.
+        users_turn = not sampled.calls and sampled.reason != "length"
+        if goes_on and users_turn and self.settings.read_ahead and not self._reuse_off:
             self._read_ahead.after(prompt, frontier, request.scope)

@@ -83,7 +83,7 @@ class Scheduler:
             self._dismiss(task, error)
 
     def end_involved(self, error: StrataError) -> None:
-        """After a fault in a step. Jobs that merely wait are spared, unless no other is to blame."""
+        """After a fault in a step. Waiting jobs are spared, unless no other is to blame."""
         starting, self._starting = self._starting, None
         if not (self._running or starting):
             self.end_all(error, keep_state=False)
