@@ -110,7 +110,6 @@ def test_sixteen_agents(memory, caplog):
         assert store.ram_bytes <= RAM_MIB[memory] * 2**20
         assert store.written_bytes > 0
         # This includes the replies that the test keeps, with their ids and log-probabilities.
-        print("GROWTH", (resident_bytes() - warm_bytes) / 2**20, store)
         assert resident_bytes() - warm_bytes < 64 * 2**20
     assert [r for r in caplog.records if r.levelno >= logging.ERROR] == []
     with closing(ColdModel(model)) as cold:

@@ -118,5 +118,4 @@ def test_state_is_written_when_idle_and_once(memory, tmp_path):
     # Byte 10 of a state file tells a checkpoint from a layer.
     files = [path.read_bytes() for path in tmp_path.rglob("*.state")]
     kept = sum(len(data) for data in files if data[10] == 1)
-    print(memory, kv_bytes, written, kept)
     assert kv_bytes < written <= 1.5 * kv_bytes + kept

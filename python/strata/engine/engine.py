@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from strata.engine.cache import StateCache
@@ -37,7 +38,10 @@ class Engine:
     def __init__(self, model: Model, settings: Settings) -> None:
         self._context_tokens = model.context_tokens
         self._max_jobs = settings.parallel + settings.max_queue
-        self.memory = memory = open_memory(model, settings)
+        # OpenMP keeps a team for each living thread that has decoded. With more such threads than
+        # cores it stops spinning at barriers, which slows every batch. So this one must end.
+        with ThreadPoolExecutor(1, "strata-start-up") as starter:
+            self.memory = memory = starter.submit(open_memory, model, settings).result()
         self._store = StateStore(memory.layout, state_fingerprint(model, memory), settings)
         reuses = reuses_state(settings)
         self._live = live = LiveSequences(memory, model.context_tokens, may_move=reuses)
