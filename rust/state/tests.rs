@@ -140,7 +140,7 @@ impl Scenario {
     }
 
     fn check_items(&self) {
-        let bytes = self.model.values().map(|item| item.bytes).sum();
+        let bytes: u64 = self.model.values().map(|item| item.bytes).sum();
         assert_eq!(self.index.total(Budget::RamBytes), bytes);
         let unsaved = self.index.unsaved();
         for (&id, item) in &self.model {
