@@ -211,4 +211,5 @@ def _read_template(path: Path) -> str:
         raise StartupError(f"the chat template {path} is not UTF-8 text") from None
     if not source.strip():
         raise StartupError(f"the chat template {path} is empty")
-    return source
+    # White space that an editor leaves after the last tag would end up in every prompt.
+    return source.rstrip() if source.rstrip().endswith("%}") else source

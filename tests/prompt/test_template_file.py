@@ -1,0 +1,24 @@
+"""`--chat-template-file`, as editors save it."""
+
+from pathlib import Path
+
+import pytest
+
+from strata.conversation import Conversation
+from strata.prompt import load_format
+from strata.prompt.format import Frame
+from strata.prompt.probing import DAY, QUESTION
+from strata.settings import Settings
+from tests.support.assets import template_path
+from tests.support.replies import ByteVocabulary
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_encoding_and_trailing_white_space_leave_the_prompt_alone(tmp_path, encoding, newline):
+    path = tmp_path / "template.jinja"
+    path.write_text(template_path("Qwen3.5-4B").read_text() + " \n\n", encoding, newline=newline)
+    chat = load_format(ByteVocabulary(), None, Settings(model=Path(), chat_template_file=path))
+    assert chat.whole([QUESTION], Frame([], chat.style(Conversation(())), DAY)) == (
+        f"<|im_start|>user\n{QUESTION.text}<|im_end|>\n<|im_start|>assistant\n<think>\n"
+    )
