@@ -113,7 +113,7 @@ def test_a_round(benchmark, template, message_count, protocol):
     assert tokens - held < RESULT_TOKENS + 32
     tracemalloc.start()
     loop.serve(protocol, body)
-    benchmark.extra_info = {"tokens": tokens, "peak_bytes": tracemalloc.get_traced_memory()[1]}
+    benchmark.extra_info.update(tokens=tokens, peak_bytes=tracemalloc.get_traced_memory()[1])
     tracemalloc.stop()
 
 
