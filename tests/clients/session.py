@@ -44,8 +44,11 @@ IMPATIENT_ARGUMENTS = {
     "claude": [],
     "codex": ["-c", f"model_providers.strata.stream_idle_timeout_ms={IDLE_TIMEOUT_MS}"],
 }
+# Claude Code gives up this soon only under its watchdog on bytes.
 IMPATIENT_ENVIRONMENT = {
     "CLAUDE_ENABLE_STREAM_WATCHDOG": "1",
+    "CLAUDE_ENABLE_BYTE_WATCHDOG": "1",
+    "CLAUDE_BYTE_STREAM_IDLE_TIMEOUT_MS": str(IDLE_TIMEOUT_MS),
     "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(IDLE_TIMEOUT_MS),
 }
 
