@@ -8,6 +8,7 @@ Invariants, between steps:
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 from strata.engine.admission import Admission, Candidate
 from strata.engine.batching import Chunk, compose
@@ -109,14 +110,15 @@ class Scheduler:
     def _start(self, candidate: Candidate) -> None:
         task, start, job = candidate.task, candidate.start, candidate.task.job
         self._starting = task
-        with self._cache.store.pin(job.scope, task.tokens):
+        with ExitStack() as unless_started:
+            pin = unless_started.enter_context(self._cache.store.pin(job.scope, task.tokens))
             needs_logits = not job.read_ahead
             resumed = self._cache.resume(job.scope, task.tokens, start, needs_logits=needs_logits)
-        self._starting = None
-        if resumed is None:
-            return
-        stops, pin = self._policy.plan(job, start), self._cache.store.pin(job.scope, task.tokens)
-        run = Run(task, resumed.sequence, stops, pin, self._batches)
+            self._starting = None
+            if resumed is None:
+                return
+            run = Run(task, resumed.sequence, self._policy.plan(job, start), pin, self._batches)
+            unless_started.pop_all()
         self._waiting.line_of(task).remove(task)
         self._running.append(run)
         if task.began_at is None:
