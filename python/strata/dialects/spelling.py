@@ -1,10 +1,10 @@
 """Writes calls in a family's syntax, for templates that write none themselves."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from strata.dialects.dialect import Calls, Inline, Tagged
+from strata.dialects.inline import quote
 
 
 def spell_calls(syntax: Calls, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
@@ -30,7 +30,7 @@ def _arguments(syntax: Inline | Tagged, arguments: Mapping[str, Any]) -> str:
     if isinstance(syntax, Tagged):
         return "".join(_tagged(syntax, key, value) for key, value in arguments.items())
     members = (
-        f"{_json(key)}{syntax.assign} {_json(value)}"
+        f"{quote(key)}{syntax.assign} {quote(value)}"
         if syntax.quoted_keys
         else f"{key}{syntax.assign}{_inline(syntax, value)}"
         for key, value in arguments.items()
@@ -39,16 +39,12 @@ def _arguments(syntax: Inline | Tagged, arguments: Mapping[str, Any]) -> str:
 
 
 def _tagged(syntax: Tagged, key: str, value: object) -> str:
-    tag = syntax.open.replace("{string}", _json(isinstance(value, str))).replace("{key}", key)
-    text = value if isinstance(value, str) else _json(value)
+    tag = syntax.open.replace("{string}", quote(isinstance(value, str))).replace("{key}", key)
+    text = value if isinstance(value, str) else quote(value)
     return tag + syntax.frame + text + syntax.frame + syntax.close
 
 
 def _inline(syntax: Inline, value: object) -> str:
     if syntax.raw_quote and isinstance(value, str):
         return syntax.raw_quote + value + syntax.raw_quote
-    return _json(value)
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return quote(value)

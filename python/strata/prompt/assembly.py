@@ -96,10 +96,7 @@ class Assembly:
 
     def _thought_of(self, frontier: Frontier | None, opening: str) -> Tokens | None:
         """A turn's sampled thinking, if that was closed and follows this generation prompt."""
-        if frontier is None or (frontier.turn.thinking, frontier.turn.opening) != (
-            "closed",
-            opening,
-        ):
+        if not frontier or frontier.turn.thinking != "closed" or frontier.turn.opening != opening:
             return None
         tokens, turn = self._materials.records.tokens(frontier.id), frontier.turn
         return None if tokens is None else tokens[turn.reply_start : turn.thinking_end]
