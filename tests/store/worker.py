@@ -21,9 +21,12 @@ def main(folder, layout, seed, rounds):
         reread = chat.tool_round(engine)
         id = f"{seed}-{number}"
         add_record(records, id, chat.tokens, parent=parent)
+        engine.store.idle()
+        if parent is None:
+            # Rounds come faster than a slow disk writes, so a kill might find no state saved.
+            engine.store.wait_written()
         print(id, reread, flush=True)
         parent = id
-        engine.store.idle()
     engine.store.close()
     records.close()
 

@@ -14,6 +14,7 @@ from strata.store.values import Body
 from strata.vocabulary import Tokens
 
 SUFFIX = ".state"
+PARTIAL_SUFFIX = ".partial"
 NAME_BYTES = 16
 
 _MAGIC = b"STRATAST"
@@ -69,7 +70,7 @@ def write(path: Path, header: Header, body: Body) -> None:
     )
     head += header.scope + header.tokens.astype("<i4").tobytes()
     logits = b"" if body.logits is None else body.logits.astype("<f4").tobytes()
-    partial = path.with_suffix(".partial")
+    partial = path.with_suffix(PARTIAL_SUFFIX)
     try:
         with open(partial, "wb", opener=open_private) as file:
             checksum = xxh3_128(head)
@@ -88,6 +89,8 @@ def write(path: Path, header: Header, body: Body) -> None:
 
 def read_header(path: Path, fingerprint: bytes) -> Header:
     """Check the header and the file's length, without reading the body."""
+    if path.suffix == PARTIAL_SUFFIX:
+        raise DamagedFileError("the server stopped while writing it")
     with path.open("rb") as file:
         return _read_header(file, path, fingerprint, xxh3_128())
 
