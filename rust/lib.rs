@@ -1,6 +1,8 @@
 //! The structures behind Strata's cache. They hold tokens and sizes; Python holds the blobs.
+//! Beside them is the one scan that every byte of a request goes through.
 
 pub mod forest;
+pub mod json;
 pub mod records;
 pub mod state;
 pub mod trie;

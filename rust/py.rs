@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 
 use crate::forest::{self, Key};
 use crate::state::{self, ItemId, Kinds};
-use crate::{Token, records};
+use crate::{Token, json, records};
 
 type Tokens<'py> = PyReadonlyArray1<'py, Token>;
 type NewTokens<'py> = Bound<'py, PyArray1<Token>>;
@@ -285,8 +285,16 @@ impl Forest {
     }
 }
 
+#[pyfunction]
+fn json_shape(text: &[u8]) -> (usize, usize) {
+    let shape = json::shape(text);
+    (shape.depth, shape.values)
+}
+
 #[pymodule]
 mod _core {
     #[pymodule_export]
-    use super::{Budget, Forest, Found, Placement, Record, RecordIndex, Span, StateIndex};
+    use super::{
+        Budget, Forest, Found, Placement, Record, RecordIndex, Span, StateIndex, json_shape,
+    };
 }

@@ -1,12 +1,12 @@
 import json
 import subprocess
 import sys
-from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from strata._core import json_shape
 from strata.api import limits
 from strata.errors import InvalidRequestError
 from tests.api.wire import PATHS, body
@@ -20,21 +20,26 @@ json_values = st.recursive(
 )
 
 
-def depth_of(value):
+def shape_of(value):
     if not isinstance(value, list | dict):
-        return 0
-    return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
+        return 0, 0
+    inner = [shape_of(item) for item in (value.values() if isinstance(value, dict) else value)]
+    depth = 1 + max((depth for depth, _ in inner), default=0)
+    return depth, max(len(inner), 1) + sum(values for _, values in inner)
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
-@given(st.lists(json_values, max_size=3), st.integers(1, 40))
-def test_the_scan_finds_the_true_depth_however_the_body_is_cut(value, chunk_bytes):
-    raw = json.dumps(value).encode()
-    with patch.multiple(limits, _CHUNK_BYTES=chunk_bytes, MAX_DEPTH=depth_of(value)):
-        limits.check_structure(raw)
-        limits.MAX_DEPTH -= 1
-        with pytest.raises(InvalidRequestError, match="nested"):
-            limits.check_structure(raw)
+@given(st.lists(json_values, max_size=3))
+def test_the_scan_finds_the_true_shape_and_no_more_in_a_cut_body(value):
+    raw, (depth, values) = json.dumps(value).encode(), shape_of(value)
+    assert json_shape(raw) == (depth, values)
+    cuts = (json_shape(raw[:end]) for end in range(len(raw)))
+    assert all(cut[0] <= depth and cut[1] <= values for cut in cuts)
+
+
+def test_stray_closing_brackets_hide_no_depth():
+    with pytest.raises(InvalidRequestError, match="nested"):
+        limits.check_structure(b"]" * 50 + b"[" * (limits.MAX_DEPTH + 1))
 
 
 def test_a_chunked_body_past_the_limit_is_refused(server):

@@ -37,11 +37,18 @@ def canonical(value: Any) -> Any:
 
 def same_arguments(sampled: str, replayed: str, schema: dict[str, Any]) -> bool:
     """Whether a client only respelled, coerced to the schema's types or filled in defaults."""
-    if sampled == replayed:
+    # This runs for every call of a history, so what most clients do is tried first.
+    if sampled == replayed or _compact(sampled) == replayed:
         return True
     before, after = parse_arguments(sampled), parse_arguments(replayed)
-    # Most clients only respell, and this runs for every call of a history.
     return _sorted_json(before) == _sorted_json(after) or _same(before, after, [schema], schema)
+
+
+def _compact(text: str) -> str:
+    try:
+        return msgspec.json.format(text, indent=-1)
+    except (msgspec.DecodeError, RecursionError):
+        return text
 
 
 def _same(sampled: Any, replayed: Any, declared: list[Any], root: dict[str, Any]) -> bool:

@@ -71,8 +71,9 @@ class Resolver:
             else:
                 shown = message
                 link = own = _message_digest(message, places)
-                if message.call_id in places:
-                    shown = replace(message, call_id=calls[places[message.call_id]].id)
+                place = places.get(message.call_id)
+                if place is not None and calls[place].id != message.call_id:
+                    shown = replace(message, call_id=calls[place].id)
             history.messages.append(shown)
             history.digests.append(own)
             history.key = digest(history.key, link)
@@ -111,9 +112,9 @@ class Resolver:
     def _find(self, key: bytes, index: int) -> KnownTurn | None:
         message = self._messages[index]
         candidates = self._under(key)
+        if len(candidates) == 1 and candidates[0].looks_like(message, self._tools):
+            return KnownTurn(index, candidates[0], "same")
         alike = [c for c in candidates if c.looks_like(message, self._tools)]
-        if len(candidates) == len(alike) == 1:
-            return KnownTurn(index, alike[0], "same")
         named = [c for c in candidates if c.is_named_by(message)]
         # A turn that is named but differs was edited, whatever other turn it now looks like.
         if alike and (not named or any(c in alike for c in named)):
@@ -127,7 +128,7 @@ class Resolver:
         return KnownTurn(index, self._choose(related, key, index), "edited") if related else None
 
     def _under(self, key: bytes) -> list[Frontier]:
-        return [Frontier.of(record) for record in self._records.under(key)] if self._records else []
+        return list(map(Frontier.of, self._records.under(key))) if self._records else []
 
     def _choose(self, candidates: list[Frontier], key: bytes, index: int) -> Frontier:
         """Candidates come newest first, so the newest wins a tie."""
