@@ -70,7 +70,7 @@ def test_it_waits_for_jobs_and_is_dropped_if_one_covers_it(start):
         rig.submit(NEXT_TURN, words(1, 9))
         late = rig.submit(HISTORY[:400], read_ahead=True)
     assert (covered.reuse, late.reuse) == (None, None)
-    assert rig.batches == [[456], [64], [1], [30]]
+    assert rig.batches == [[512], [8], [1], [30]]
 
 
 def test_only_the_newest_are_kept(start):

@@ -30,8 +30,20 @@ def test_a_long_read_gives_way_to_replies_and_to_a_tool_round(start):
         long_read = rig.submit(words(1400, 3))
         tool_round = rig.submit(join(agent.tokens, words(200, 4)))
     sizes = [sorted(batch) for batch in rig.batches]
-    assert sizes == [[10, 128, 200], [1, 128], [1, 128], [1, 128], [512], [376]]
+    assert sizes == [[10, 128, 200], [1, 128], [1, 128], [1, 128], [13], [512], [363]]
     rig.assert_exact(reply, long_read, tool_round)
+
+
+@pytest.mark.parametrize(
+    ("flash_attn", "batches"), [("off", [[253], [512], [271]]), ("on", [[512], [460], [64]])]
+)
+def test_a_long_read_is_cut_to_suit_the_attention(start, flash_attn, batches):
+    rig = start("attention", flash_attn=flash_attn)
+    prompt = words(1039, 1)
+    rig.ask(prompt[:3])
+    client = rig.ask(prompt)
+    assert rig.batches == batches
+    rig.assert_exact(client)
 
 
 def test_long_reads_take_turns(start):

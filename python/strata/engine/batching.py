@@ -23,8 +23,12 @@ class Chunk:
         )
 
 
-def compose(runs: Sequence[Run], batch_tokens: int) -> list[Chunk]:
-    """Replies and tool rounds go in whole. Long reads take turns in the room that is left."""
+def compose(runs: Sequence[Run], batch_tokens: int, padding_cells: int | None) -> list[Chunk]:
+    """Replies and tool rounds go in whole. Long reads take turns in the room that is left.
+
+    `padding_cells` is given where attention pays for the unused cells at the end of its span, and
+    says how many there are. A long read first fills them, so that its later pieces leave none.
+    """
     chunks, long_reads, room = [], [], batch_tokens
     for run in sorted(runs, key=lambda run: (run.pending_tokens > 1, run.last_batch)):
         if run.pending_tokens > batch_tokens // 2 or run.task.job.read_ahead:
@@ -40,8 +44,10 @@ def compose(runs: Sequence[Run], batch_tokens: int) -> list[Chunk]:
         if chunks or run.task.job.read_ahead:
             room = min(room, max(batch_tokens // 4, _FAST_BATCH_TOKENS))
         count = run.next_stop - run.position
-        if count > room >= 2 * _FAST_BATCH_TOKENS:
+        if padding_cells is None and count > room >= 2 * _FAST_BATCH_TOKENS:
             room = min(room, count - _FAST_BATCH_TOKENS)
+        elif padding_cells and count > room == batch_tokens:
+            room = min(room, padding_cells)
         if room:
             chunks.append(Chunk(run, run.position + min(count, room)))
 

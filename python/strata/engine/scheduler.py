@@ -74,7 +74,10 @@ class Scheduler:
         self._end_cancelled()
         self._admit()
         self._make_room()
-        if chunks := compose(self._running, self._context.options.batch_tokens):
+        options = self._context.options
+        # Flash attention skips the cells that are masked.
+        padding_cells = self._live.padding_cells if options.flash_attention == "off" else None
+        if chunks := compose(self._running, options.batch_tokens, padding_cells):
             self._evaluate(chunks)
 
     def end_all(self, error: StrataError, *, keep_state: bool) -> None:

@@ -61,6 +61,11 @@ class LiveSequences:
         self._idle_cells: int | None = None
         self._wasted_work = 0
 
+    @property
+    def padding_cells(self) -> int:
+        """How many more tokens fit before the span of attention grows."""
+        return -self._map.used % _PADDING_CELLS
+
     def overlaps(self, scope: bytes, tokens: Tokens) -> list[Overlap]:
         own = (sequence for sequence in self._sequences if sequence.scope == scope)
         found = (Overlap(sequence, common_prefix(sequence.tokens, tokens)) for sequence in own)
