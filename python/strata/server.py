@@ -13,6 +13,7 @@ from types import FrameType
 import uvicorn
 
 from strata.api import create_app
+from strata.api.limits import MAX_HEADER_BYTES
 from strata.errors import StartupError
 from strata.monitor import Monitor
 from strata.service import Service
@@ -67,6 +68,10 @@ class Server(uvicorn.Server):
     def __init__(self, service: Service, listener: socket.socket) -> None:
         config = uvicorn.Config(
             create_app(service),
+            # uvicorn prefers httptools where that is installed. It puts no bound on headers, and
+            # drops the body of a request that offers an upgrade to HTTP/2.
+            http="h11",
+            h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             log_config=None,
             access_log=False,
             proxy_headers=False,

@@ -1,4 +1,5 @@
 import json
+import socket
 import subprocess
 import sys
 
@@ -45,6 +46,18 @@ def test_stray_closing_brackets_hide_no_depth():
 def test_a_chunked_body_past_the_limit_is_refused(server):
     chunks = (b" " * 2**20 for _ in range(limits.MAX_BODY_BYTES // 2**20 + 1))
     assert server.http.post(PATHS["chat"], content=chunks).status_code == 413
+
+
+def test_headers_that_never_end_are_refused(server):
+    url = server.http.base_url
+    with socket.create_connection((url.host, url.port), timeout=30) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nx-long: ".ljust(limits.MAX_HEADER_BYTES + 1))
+        assert connection.recv(64).startswith(b"HTTP/1.1 400")
+
+
+def test_an_offer_of_http_2_costs_a_request_nothing(server):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": ""}
+    assert server.http.post(PATHS["chat"], json=body("chat"), headers=offer).status_code == 200
 
 
 def test_a_large_agent_request_is_within_every_limit(server):

@@ -6,6 +6,7 @@ from strata._core import json_shape
 from strata.errors import InvalidRequestError
 from strata.settings import MIB
 
+MAX_HEADER_BYTES = 64 * 1024
 MAX_BODY_BYTES = 32 * MIB
 MAX_DEPTH = 100
 # Three bytes of JSON can decode to a hundred, so the body's size alone does not bound memory.
