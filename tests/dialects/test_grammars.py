@@ -9,7 +9,7 @@ import pytest
 
 from strata.conversation import JsonOutput, Tool, ToolChoice
 from strata.dialects import DIALECTS
-from strata.errors import InvalidRequestError
+from strata.errors import EngineError, InvalidRequestError
 from tests.dialects.families import FAMILIES, family
 from tests.support.replies import END, Script, Speaker
 
@@ -38,6 +38,7 @@ EDIT = Tool("edit", parameters=PARAMETERS, strict=True)
 NOTE = Tool("edit_note", parameters={"properties": {"text": {"type": "string"}}})
 GOOD = {"count": None, "force": True, "path": "a\nb", "spans": [{"to": 3}], "path_kind": "file"}
 REQUIRED = ToolChoice("required")
+ONLY_F = ToolChoice("required", ("f",))
 EVERY_DIALECT = pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
 
 
@@ -173,3 +174,33 @@ def test_a_tool_with_very_many_properties_is_held_in_their_order():
     tool = Tool("f", parameters={"properties": properties, "required": ["p3", "p69"]})
     outcome = Speaker(DIALECTS["hermes"]).say(Noise(0), [tool], tool_choice=REQUIRED)
     assert {"p3", "p69"} <= outcome.calls[0][1].keys()
+
+
+def strict_tool(**properties):
+    schema = {"properties": properties, "required": list(properties), "additionalProperties": False}
+    return Tool("f", parameters=schema | {"type": "object"}, strict=True)
+
+
+@EVERY_DIALECT
+def test_a_strict_tool_may_take_no_arguments(dialect):
+    outcome = Speaker(dialect).say(Noise(0), [strict_tool()], tool_choice=ONLY_F)
+    assert outcome.calls == [("f", {})]
+
+
+@EVERY_DIALECT
+def test_a_long_string_is_held_to_its_limits(dialect):
+    tool = strict_tool(text={"type": "string", "minLength": 3, "maxLength": 300, "pattern": "a"})
+    [(_, arguments)] = Speaker(dialect).say(Noise(0), [tool], tool_choice=ONLY_F).calls
+    assert 3 <= len(arguments["text"]) <= 300 and "a" in arguments["text"]
+
+
+def test_a_reply_that_exhausts_the_lexer_leaves_the_next_one_alone():
+    speaker, spell = Speaker(DIALECTS["qwen3-coder"]), family("Qwen3-Coder").calls_text
+    tools = [strict_tool(text={"type": "string", "pattern": "a.{20}$"}), NOTE]
+    # Each of these words takes the lexer through states that it has not built yet.
+    for number in range(20_000):
+        speaker.vocabulary.add(bytes(random.Random(number).choices(b"ab", k=20)))
+    with pytest.raises(EngineError, match="could not be held"):
+        speaker.say(spell([("f", {"text": "b"})]).partition("b\n")[0], tools)
+    calls = [("edit_note", {"text": "hi"})]
+    assert speaker.say(spell(calls).strip(), tools).calls == calls

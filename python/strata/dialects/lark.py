@@ -12,7 +12,10 @@ from typing import NamedTuple
 from strata.dialects.inline import quote
 from strata.dialects.schema import Schema
 
-ANYTHING = "/(?s:.*)/"
+_ANY_TEXT = "/(?s:.*)/"
+# All that is not nothing. Unlike any text it need not follow UTF-8, which spares the lexer so many
+# states that it can count a long string's length at the same time.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 # A parametric rule remembers this many bits.
 _MAX_UNORDERED = 64
 
@@ -33,7 +36,8 @@ def escaped(text: str) -> str:
 
 def without(*markers: str) -> str:
     """A terminal expression for any text that contains none of the markers."""
-    return " & ".join([ANYTHING, *(f"~/(?s:.*){escaped(m)}(?s:.*)/" for m in markers if m)])
+    bans = (f"~({_ANY_BYTES} {literal(marker)} {_ANY_BYTES})" for marker in markers if marker)
+    return " & ".join([_ANY_TEXT, *bans])
 
 
 def either(options: Iterable[str]) -> str:
@@ -81,9 +85,9 @@ class Lark:
 
     def members(self, members: Sequence[Member], extra: str, separator: str) -> str:
         """Each member at most once, in any order, and any number of `extra` among them."""
-        name = self.reserve()
-        if len(members) >= _MAX_UNORDERED:
+        if not 0 < len(members) < _MAX_UNORDERED:
             return self._in_order(members, extra, separator)
+        name = self.reserve()
         # Bit 0 says that something has been written; bit n, that member n has.
         needed = sum(2 << n for n, member in enumerate(members) if member.is_required)
         done = "true"

@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
@@ -16,7 +15,6 @@ from strata.turn.lexicon import Lexicon
 
 log = logging.getLogger(__name__)
 
-_CACHED_GRAMMARS = 16
 # llguidance lets no text match a token whose bytes start with this.
 _NEVER_TEXT = b"\xff"
 
@@ -52,8 +50,6 @@ class Compiler:
         self.lexicon = lexicon
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
-        # An agent sends the same tools in every round.
-        self._matcher = lru_cache(_CACHED_GRAMMARS)(self._new_matcher)
 
     def guide(self, allowed: Allowed) -> GrammarGuide:
         """Only a strict schema is refused. Another that cannot be held gives way to any object."""
@@ -82,17 +78,12 @@ class Compiler:
         return shape
 
     def _compile(self, allowed: Allowed) -> GrammarGuide:
-        grammar = reply_grammar(self.lexicon.dialect, allowed)
-        matcher = self._matcher(grammar)
-        with self._lock:
-            copy = matcher.deep_copy()
-        return GrammarGuide(copy, self._shared_tokenizer(), self.lexicon)
-
-    def _new_matcher(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._shared_tokenizer(), grammar, log_level=0)
+        """Anew for each request: copies of a matcher share a lexer, and fail when it does."""
+        tokenizer = self._shared_tokenizer()
+        matcher = LLMatcher(tokenizer, reply_grammar(self.lexicon.dialect, allowed), log_level=0)
         if matcher.is_error():
             raise SchemaError(matcher.get_error().partition("\n")[0][:200])
-        return matcher
+        return GrammarGuide(matcher, tokenizer, self.lexicon)
 
     def _shared_tokenizer(self) -> LLTokenizer:
         with self._lock:
