@@ -3,7 +3,7 @@
 import json
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 import llama_cpp
@@ -59,10 +59,18 @@ def test_heartbeats_flow_while_reading_and_while_queued(server, protocol, monkey
 @pytest.mark.parametrize(
     "off", [{"thinking": {"type": "disabled"}}, {"output_config": {"effort": "none"}}]
 )
-def test_the_answer_goes_on_in_the_heartbeats_block_when_thinking_is_off(server, off):
+def test_the_answer_goes_on_in_the_heartbeats_block_when_thinking_is_off(server, off, monkeypatch):
     server.say("Hi")
-    server.slow_decode(0.2)
-    events = stream(server, "messages", body("messages", **off))
+    request = body("messages", stream=True, **off)
+    with ExitStack() as opened:
+        with held_decode(monkeypatch):
+            response = opened.enter_context(
+                server.http.stream("POST", PATHS["messages"], json=request)
+            )
+            arriving, events = events_in(response.iter_lines()), []
+            while not any(event["type"] == "content_block_delta" for event in events):
+                events.append(next(arriving))
+        events += arriving
     starts = [event["content_block"] for event in events if "content_block" in event]
     texts = [event["delta"]["text"] for event in events if event["type"] == "content_block_delta"]
     assert starts == [{"type": "text", "text": ""}]

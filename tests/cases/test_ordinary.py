@@ -82,7 +82,8 @@ def test_o5_unusual_schemas(agent, force):
     }
     schema = {"type": "object", "properties": properties, "$defs": {"item": {"type": "integer"}}}
     tool = {"name": "odd", "description": "Odd.", "parameters": schema}
-    assert '"uniqueItems": true' in agent.ask(START, [tool], force=force, max_tokens=40).prompt
+    answer = agent.ask(START, [tool], force=force, max_tokens=40, extra={"seed": 0})
+    assert '"uniqueItems": true' in answer.prompt
 
 
 @pytest.mark.parametrize("protocol", [CHAT, RESPONSES], ids=["chat", "responses"])
