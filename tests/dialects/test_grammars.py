@@ -1,17 +1,15 @@
 """A family's grammar takes what its template writes, and its parser reads what that takes."""
 
 import json
-import random
 import re
 
-import numpy as np
 import pytest
 
 from strata.conversation import JsonOutput, Tool, ToolChoice
 from strata.dialects import DIALECTS
-from strata.errors import EngineError, InvalidRequestError
+from strata.errors import InvalidRequestError
 from tests.dialects.families import FAMILIES, family
-from tests.support.replies import END, Script, Speaker
+from tests.support.replies import Noise, Script, Speaker
 
 PARAMETERS = {
     "type": "object",
@@ -38,7 +36,6 @@ EDIT = Tool("edit", parameters=PARAMETERS, strict=True)
 NOTE = Tool("edit_note", parameters={"properties": {"text": {"type": "string"}}})
 GOOD = {"count": None, "force": True, "path": "a\nb", "spans": [{"to": 3}], "path_kind": "file"}
 REQUIRED = ToolChoice("required")
-ONLY_F = ToolChoice("required", ("f",))
 EVERY_DIALECT = pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
 
 
@@ -54,21 +51,6 @@ def fits(arguments):
         and len(spans) <= 2
         and all(span.keys() == {"to"} and span["to"] in range(10) for span in spans)
     )
-
-
-class Noise(Script):
-    """Wants to end the turn, and under a mask takes any letter, digit or needed token."""
-
-    def __init__(self, seed):
-        super().__init__(())
-        self._rng = random.Random(seed)
-
-    def sample(self, logits, allowed=None):
-        if allowed is None:
-            return END
-        tokens = np.flatnonzero(allowed).tolist()
-        plain = [token for token in tokens if token < 128 and chr(token).isalnum()]
-        return self._rng.choice(plain if len(plain) > 40 and self._rng.random() < 0.8 else tokens)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -174,33 +156,3 @@ def test_a_tool_with_very_many_properties_is_held_in_their_order():
     tool = Tool("f", parameters={"properties": properties, "required": ["p3", "p69"]})
     outcome = Speaker(DIALECTS["hermes"]).say(Noise(0), [tool], tool_choice=REQUIRED)
     assert {"p3", "p69"} <= outcome.calls[0][1].keys()
-
-
-def strict_tool(**properties):
-    schema = {"properties": properties, "required": list(properties), "additionalProperties": False}
-    return Tool("f", parameters=schema | {"type": "object"}, strict=True)
-
-
-@EVERY_DIALECT
-def test_a_strict_tool_may_take_no_arguments(dialect):
-    outcome = Speaker(dialect).say(Noise(0), [strict_tool()], tool_choice=ONLY_F)
-    assert outcome.calls == [("f", {})]
-
-
-@EVERY_DIALECT
-def test_a_long_string_is_held_to_its_limits(dialect):
-    tool = strict_tool(text={"type": "string", "minLength": 3, "maxLength": 300, "pattern": "a"})
-    [(_, arguments)] = Speaker(dialect).say(Noise(0), [tool], tool_choice=ONLY_F).calls
-    assert 3 <= len(arguments["text"]) <= 300 and "a" in arguments["text"]
-
-
-def test_a_reply_that_exhausts_the_lexer_leaves_the_next_one_alone():
-    speaker, spell = Speaker(DIALECTS["qwen3-coder"]), family("Qwen3-Coder").calls_text
-    tools = [strict_tool(text={"type": "string", "pattern": "a.{20}$"}), NOTE]
-    # Each of these words takes the lexer through states that it has not built yet.
-    for number in range(20_000):
-        speaker.vocabulary.add(bytes(random.Random(number).choices(b"ab", k=20)))
-    with pytest.raises(EngineError, match="could not be held"):
-        speaker.say(spell([("f", {"text": "b"})]).partition("b\n")[0], tools)
-    calls = [("edit_note", {"text": "hi"})]
-    assert speaker.say(spell(calls).strip(), tools).calls == calls

@@ -1,6 +1,7 @@
 """Runs turns without a model, on a vocabulary of bytes and whichever whole tokens a test names."""
 
 import json
+import random
 import re
 from collections import deque
 from dataclasses import dataclass
@@ -60,6 +61,21 @@ class Script:
 
     def accept(self, token):
         pass
+
+
+class Noise(Script):
+    """Wants to end the turn, and under a mask takes any letter, digit or needed token."""
+
+    def __init__(self, seed):
+        super().__init__(())
+        self._rng = random.Random(seed)
+
+    def sample(self, logits, allowed=None):
+        if allowed is None:
+            return END
+        tokens = np.flatnonzero(allowed).tolist()
+        plain = [token for token in tokens if token < 128 and chr(token).isalnum()]
+        return self._rng.choice(plain if len(plain) > 40 and self._rng.random() < 0.8 else tokens)
 
 
 @dataclass

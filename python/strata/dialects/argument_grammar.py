@@ -1,13 +1,13 @@
 """A tool's schema as a grammar for its arguments, in a family's syntax."""
 
 import json
-import re
 from typing import Any
 
 from strata.dialects.dialect import JSON, PYTHON, Inline, Tagged
-from strata.dialects.inline import quote
+from strata.dialects.inline import BARE_KEY, escape, quote
 from strata.dialects.lark import Lark, Member, either, literal, optional, without
-from strata.dialects.schema import Schema, branches, choices, kinds, listed, mapping
+from strata.dialects.schema import Schema, bound, branches, choices, kinds, listed, mapping
+from strata.dialects.strings import string_limits
 
 # What an object's schema may demand beyond a list of members, which only `%json` can hold.
 _BEYOND_MEMBERS = frozenset(
@@ -15,9 +15,8 @@ _BEYOND_MEMBERS = frozenset(
     | {"dependentRequired", "dependentSchemas", "dependencies", "if", "not"}
 )
 _BEYOND_ITEMS = frozenset({"prefixItems", "uniqueItems", "contains", "enum", "const"})
-_STRING_LIMITS = frozenset({"minLength", "maxLength", "pattern", "enum", "const"})
 _SINGLE_QUOTED_REST = r"/([^'\\]|\\.)*'/"
-_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
+_MAX_KEY_CHARACTERS = 128
 _PYTHON_CONSTANTS = {"true": "True", "false": "False", "null": "None"}
 _MAX_DEPTH = 4
 
@@ -32,6 +31,8 @@ class ArgumentGrammar:
         self._syntax = syntax
         self._root = root
         self._strict = strict
+        # Or a recursive union would take time that is exponential in the depth.
+        self._inlined: dict[tuple[str, int], str] = {}
 
     def expression(self) -> str:
         syntax = self._syntax
@@ -57,10 +58,23 @@ class ArgumentGrammar:
         ]
         extra = ""
         if others is not False:
-            unlisted = " & ".join([_ANY_KEY, *(f"~{quote(key)}" for key in declared)])
+            unlisted = " & ".join([self._any_key(), *(f"~{quote(key)}" for key in declared)])
             extra = self._member(None, mapping(others), depth, unlisted)
         separator = "" if isinstance(self._syntax, Tagged) else self._lark.terminal("/, ?/")
         return self._lark.members(members, extra, separator)
+
+    def _any_key(self) -> str:
+        """It has no escapes or outer white space, which would let it spell a listed key anew."""
+        banned = r'\x00-\x1f"\\'
+        if isinstance(self._syntax, Tagged):
+            banned += "<>"
+        elif not self._syntax.quoted_keys:
+            banned += r"<':={}()\[\],"
+        if self._syntax == PYTHON:
+            # Only one word before `=` shows that a string in single quotes has ended.
+            banned += r"\s`"
+        edge = rf"[^{banned}\s]"
+        return f"/{edge}([^{banned}]{{0,{_MAX_KEY_CHARACTERS - 2}}}{edge})?/"
 
     def _member(self, key: str | None, schema: Schema, depth: int, any_key: str = "") -> str:
         """A key with the text around it is one lexeme, so that no key is a prefix of another."""
@@ -68,11 +82,11 @@ class ArgumentGrammar:
 
         def opening(before: str, after: str) -> str:
             if key is not None:
-                return literal(before + (quote(key)[1:-1] if syntax == JSON else key) + after)
+                return literal(before + (escape(key) if before == '"' else key) + after)
             return self._lark.terminal(f"{literal(before)} ({any_key}) {literal(after)}")
 
         if isinstance(syntax, Inline):
-            mark = '"' if syntax.quoted_keys else ""
+            mark = '"' if syntax.quoted_keys or not BARE_KEY.fullmatch(key or "") else ""
             space = '" "?' if syntax == JSON else ""
             return f"{opening(mark, mark + syntax.assign)} {space} {self._inline(schema, depth)}"
         before, _, after = syntax.open.partition("{key}")
@@ -87,6 +101,12 @@ class ArgumentGrammar:
         return self._one_of(options)
 
     def _inline(self, schema: Schema, depth: int) -> str:
+        key = json.dumps(schema), depth
+        if key not in self._inlined:
+            self._inlined[key] = self._new_inline(schema, depth)
+        return self._inlined[key]
+
+    def _new_inline(self, schema: Schema, depth: int) -> str:
         assert isinstance(self._syntax, Inline)
         mark = self._syntax.raw_quote
         if not mark:
@@ -106,7 +126,7 @@ class ArgumentGrammar:
             return [f'"{{" {self._members(schema, depth)} "}}"']
         if schema.get("type") != "array" or schema.get("maxItems") == 0:
             return []
-        least, most = _bound(schema, "minItems") or 0, _bound(schema, "maxItems")
+        least, most = bound(schema, "minItems") or 0, bound(schema, "maxItems")
         item = self._inline(mapping(schema.get("items")), depth)
         count = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
         items = f'{item} ("," {item}){count}' if most != 1 else item
@@ -127,12 +147,7 @@ class ArgumentGrammar:
             return [literal(s + frame + close) for s in strings if not any(b in s for b in banned)]
         if "string" not in kinds(schema, self._root):
             return []
-        limits = []
-        least, most = _bound(schema, "minLength"), _bound(schema, "maxLength")
-        if least or most is not None:
-            limits.append(f"/(?s:.{{{least or 0},{'' if most is None else most}}})/")
-        if isinstance(pattern := schema.get("pattern"), str):
-            limits.append(_whole_match(pattern))
+        limits = string_limits(schema)
         body = " & ".join([without(close, *banned), *limits])
         return [self._lark.terminal(f"({body}) {literal((frame if limits else '') + close)}")]
 
@@ -150,7 +165,7 @@ class ArgumentGrammar:
         """Beside JSON's: constants, and strings in single quotes."""
         spellings = self._python_constants(schema)
         for branch in self._branches(schema):
-            if branch.get("type") == "string" and not _STRING_LIMITS & branch.keys():
+            if branch.get("type") == "string" and not (choices(branch) or string_limits(branch)):
                 rests = [self._lark.terminal(_SINGLE_QUOTED_REST)]
             else:
                 # An escape would change what a limit counts or matches.
@@ -176,20 +191,6 @@ class ArgumentGrammar:
         if not options:
             raise SchemaError("no value fits it")
         return self._lark.rule(either(options))
-
-
-def _bound(schema: Schema, keyword: str) -> int | None:
-    value = schema.get(keyword)
-    return int(value) if isinstance(value, int | float) else None
-
-
-def _whole_match(pattern: str) -> str:
-    """A schema's pattern may match anywhere in a string; a terminal must match all of it."""
-    before = "" if pattern.startswith("^") else "(?s:.*)"
-    after = "" if pattern.endswith("$") and not pattern.endswith(r"\$") else "(?s:.*)"
-    core = pattern[not before : None if after else -1]
-    core = re.sub(r"\\.|/|\n", lambda m: {"/": r"\/", "\n": r"\n"}.get(m[0], m[0]), core)
-    return f"/{before}(?:{core}){after}/"
 
 
 def _rebased(node: Any) -> Any:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from strata.dialects.argument_grammar import ArgumentGrammar
 from strata.dialects.dialect import Calls, Dialect
 from strata.dialects.lark import Lark, either, escaped, literal, optional, without
+from strata.dialects.rewrite import normalised
 from strata.dialects.scanner import split_format
 from strata.dialects.schema import Schema
 
@@ -41,7 +42,8 @@ def reply_grammar(dialect: Dialect, allowed: Allowed) -> str:
     header = literal(dialect.text_header)
     options = []
     if allowed.answer:
-        answer = lark.json(allowed.answer.schema, strict=allowed.answer.strict, indented=True)
+        schema = normalised(allowed.answer.schema)
+        answer = lark.json(schema, strict=allowed.answer.strict, indented=True)
         options.append(f"{space} {header} {answer}")
     if allowed.text:
         options.append(f"{header} {optional(lark.terminal(_text(dialect)))}")
@@ -77,7 +79,7 @@ def _calls(lark: Lark, syntax: Calls, tools: Sequence[Shape], space: str, parall
 
 def _call(lark: Lark, syntax: Calls, tool: Shape) -> str:
     head = _labelled(lark, syntax.head.replace("{name}", tool.name))
-    arguments = ArgumentGrammar(lark, syntax.arguments, tool.schema, strict=tool.strict)
+    arguments = ArgumentGrammar(lark, syntax.arguments, normalised(tool.schema), strict=tool.strict)
     label = optional(syntax.late_label and _labelled(lark, syntax.late_label))
     return f"{head} {arguments.expression()} {label} {literal(syntax.tail)}"
 

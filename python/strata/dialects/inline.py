@@ -13,7 +13,7 @@ from strata.dialects.scanner import MalformedError, Reading, Scanner, Write, fin
 
 _MAX_DEPTH = 64
 _WORD = re.compile(r"[\w.+-]*")
-_BARE_KEY = re.compile(r"[^:={}()\[\],\n]*")
+BARE_KEY = re.compile(r"[^:={}()\[\],\n]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _HEX = re.compile(r"[0-9a-fA-F]+")
 _LOW_SURROGATE = re.compile(r"\\u[dD][c-fC-F][0-9a-fA-F]{2}")
@@ -22,7 +22,7 @@ _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _CONSTANTS |= {spelling: spelling for spelling in _CONSTANTS.values()}
 _NOT_JSON_SPACE = re.compile(r"[^ \t\r\n]")
 # What tells a Python argument's closing quote from one that its template left unescaped.
-_AFTER_PYTHON_STRING = (", {name}=", ") ]", ") , {name}(", ", )")
+_AFTER_PYTHON_STRING = (", {name}=", ', "{key}"=', ") ]", ") , {name}(", ", )")
 
 quote = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -95,7 +95,7 @@ class InlineReader:
 
     def _key(self, assign: str) -> Reading[None]:
         if not (yield from self._string(is_argument=False)):
-            self._write(quote((yield from self._scan.span(_BARE_KEY)).strip()))
+            self._write(quote((yield from self._scan.span(BARE_KEY)).strip()))
         self._write((yield from self._space()))
         if (yield from self._scan.peek()) != assign:
             raise MalformedError

@@ -26,6 +26,11 @@ def listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def bound(schema: Schema, keyword: str) -> int | None:
+    value = schema.get(keyword)
+    return int(value) if isinstance(value, int | float) else None
+
+
 def choices(schema: Schema) -> list[Any]:
     """The only values that a schema allows, if it lists them."""
     return [schema["const"]] if "const" in schema else listed(schema.get("enum"))
@@ -58,11 +63,24 @@ def kinds(schema: object, root: Schema) -> frozenset[str]:
     return frozenset(found)
 
 
-def argument_kinds(parameters: Schema, key: str) -> frozenset[str]:
+def has_type(value: object, schema: object, root: Schema) -> bool:
+    """Whether a value, and each item if it is a list, is of a type that the schema allows."""
+    is_fraction = isinstance(value, float) and not value.is_integer()
+    for branch in branches(schema, root):
+        if _KIND_OF_TYPE[type(value)] not in kinds(branch, root):
+            continue
+        if is_fraction and branch.get("type") == "integer":
+            continue
+        allowed = kinds(branch.get("items"), root)
+        if "prefixItems" in branch or all(_KIND_OF_TYPE[type(i)] in allowed for i in listed(value)):
+            return True
+    return False
+
+
+def argument_schema(parameters: Schema, key: str) -> Schema:
     objects = branches(parameters, parameters)
     declared = [p[key] for o in objects if key in (p := mapping(o.get("properties")))]
-    schemas = declared or [o.get("additionalProperties") for o in objects]
-    return kinds({"anyOf": schemas}, parameters)
+    return {"anyOf": declared or [o.get("additionalProperties") for o in objects]}
 
 
 def _unfold(node: Schema, root: Schema) -> list[Schema] | None:

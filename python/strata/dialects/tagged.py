@@ -1,9 +1,11 @@
 """Turns tagged arguments into JSON as they arrive. Only the schema can tell `007` from 7."""
 
+import json
+
 from strata.dialects.dialect import Calls, Tagged
 from strata.dialects.inline import escape, quote, to_json
 from strata.dialects.scanner import MalformedError, Reading, Scanner, Write
-from strata.dialects.schema import ALL_KINDS, Schema, argument_kinds
+from strata.dialects.schema import ALL_KINDS, Schema, argument_schema, has_type, kinds
 
 _STARTS = {
     "null": ("null", "None"),
@@ -28,16 +30,17 @@ class TaggedReader:
             key = tag.slots["key"].strip()
             self._write(f"{before}{quote(key)}:")
             stated = _STATED_KINDS.get(tag.slots.get("string", ""))
-            yield from self._value(stated or argument_kinds(parameters, key))
+            schema = argument_schema(parameters, key)
+            yield from self._value(stated or kinds(schema, parameters), schema, parameters)
             before = ","
         if not (yield from self._sees_any(self._ends, 0)):
             raise MalformedError
         self._write("{}" if before == "{" else "}")
 
-    def _value(self, kinds: frozenset[str]) -> Reading[None]:
+    def _value(self, allowed: frozenset[str], schema: Schema, root: Schema) -> Reading[None]:
         if (yield from self._scan.has(self._syntax.frame)):
             self._scan.take(len(self._syntax.frame))
-        if "string" in kinds and not (yield from self._may_be_other(kinds)):
+        if "string" in allowed and not (yield from self._may_be_other(allowed)):
             self._write('"')
             yield from self._text(lambda text: self._write(escape(text)))
             self._write('"')
@@ -46,10 +49,14 @@ class TaggedReader:
         parts: list[str] = []
         yield from self._text(parts.append)
         text = "".join(parts)
-        self._write(to_json(text) or quote(text))
+        spelled = to_json(text)
+        # Where `1.5` may be a string or an integer, it is a string.
+        if spelled and "string" in allowed and not has_type(_parsed(spelled), schema, root):
+            spelled = None
+        self._write(spelled or quote(text))
 
-    def _may_be_other(self, kinds: frozenset[str]) -> Reading[bool]:
-        for kind in sorted(kinds - {"string"}):
+    def _may_be_other(self, allowed: frozenset[str]) -> Reading[bool]:
+        for kind in sorted(allowed - {"string"}):
             for start in _STARTS[kind]:
                 if (yield from self._scan.has(start)):
                     return True
@@ -70,3 +77,8 @@ class TaggedReader:
             if (yield from self._scan.sees(format, offset)):
                 return True
         return (yield from self._scan.at_end(offset))
+
+
+def _parsed(spelled: str) -> object:
+    # Python refuses to read an integer of thousands of digits, and only types matter here.
+    return json.loads(spelled, parse_int=float)

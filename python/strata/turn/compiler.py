@@ -5,16 +5,19 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from strata.dialects.argument_grammar import SchemaError
 from strata.dialects.grammar import Allowed, Shape, reply_grammar
+from strata.dialects.rewrite import without_patterns
 from strata.errors import InvalidRequestError
 from strata.turn.guides import GrammarGuide
 from strata.turn.lexicon import Lexicon
 
 log = logging.getLogger(__name__)
 
+# Each value of an enum and each optional property is an item, and the default allows 2,000.
+_LIMITS = LLParserLimits(max_items_in_row=50_000)
 # llguidance lets no text match a token whose bytes start with this.
 _NEVER_TEXT = b"\xff"
 
@@ -52,7 +55,7 @@ class Compiler:
         self._tokenizer: LLTokenizer | None = None
 
     def guide(self, allowed: Allowed) -> GrammarGuide:
-        """Only a strict schema is refused. Another that cannot be held gives way to any object."""
+        """Only a strict schema is refused. Another that cannot be held is loosened."""
         try:
             return self._compile(allowed)
         except SchemaError:
@@ -73,14 +76,22 @@ class Compiler:
             problem = f"the schema of {shape.name!r} cannot be enforced: {error}"
             if shape.strict:
                 raise InvalidRequestError(problem, param) from None
+        else:
+            return shape
+        looser = replace(shape, schema=without_patterns(shape.schema))
+        try:
+            self._compile(alone(looser))
+        except SchemaError:
             log.warning("%s; any object is allowed instead", problem)
             return Shape(shape.name, {"type": "object"})
-        return shape
+        log.warning("%s; its patterns are skipped", problem)
+        return looser
 
     def _compile(self, allowed: Allowed) -> GrammarGuide:
         """Anew for each request: copies of a matcher share a lexer, and fail when it does."""
         tokenizer = self._shared_tokenizer()
-        matcher = LLMatcher(tokenizer, reply_grammar(self.lexicon.dialect, allowed), log_level=0)
+        grammar = reply_grammar(self.lexicon.dialect, allowed)
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise SchemaError(matcher.get_error().partition("\n")[0][:200])
         return GrammarGuide(matcher, tokenizer, self.lexicon)

@@ -1,0 +1,54 @@
+"""Schemas rewritten so that llguidance can take them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from strata.dialects.schema import Schema, listed, mapping
+
+_HOLD_SCHEMAS = frozenset(
+    {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
+)
+_HOLD_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+_BOUND_SIGNS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+# llguidance overflows on the bounds of a 64-bit integer.
+_LARGEST_BOUND = 9 * 10**18
+
+
+def normalised(schema: Schema) -> Schema:
+    """Without the spellings that llguidance misreads. It allows no value that was not allowed."""
+    return mapping(_mapped(schema, _normalised))
+
+
+def without_patterns(schema: Schema) -> Schema:
+    return mapping(_mapped(schema, lambda node: {k: v for k, v in node.items() if k != "pattern"}))
+
+
+def _mapped(node: Any, change: Callable[[Schema], Schema]) -> Any:
+    """A copy with each schema in it changed. Names and constants are not schemas."""
+    if isinstance(node, list):
+        return [_mapped(item, change) for item in node]
+    if not isinstance(node, dict):
+        return node
+    copy = dict(node)
+    for keyword, value in node.items():
+        if keyword in _HOLD_SCHEMAS:
+            copy[keyword] = _mapped(value, change)
+        elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+            copy[keyword] = {name: _mapped(inner, change) for name, inner in value.items()}
+    return change(copy)
+
+
+def _normalised(node: Schema) -> Schema:
+    # OpenAPI's spelling.
+    if node.get("nullable") is True and isinstance(node.get("type"), str):
+        del node["nullable"]
+        node["type"] = [node["type"], "null"]
+        if (values := listed(node.get("enum"))) and None not in values:
+            node["enum"] = [*values, None]
+    # zod says this of every record.
+    if node.get("propertyNames") == {"type": "string"}:
+        del node["propertyNames"]
+    for keyword, sign in _BOUND_SIGNS.items():
+        if isinstance(value := node.get(keyword), int | float) and sign * value > _LARGEST_BOUND:
+            node[keyword] = sign * _LARGEST_BOUND
+    return node

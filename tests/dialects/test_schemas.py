@@ -1,0 +1,130 @@
+"""Schemas as pydantic, zod and OpenAPI write them, in each syntax for arguments."""
+
+import random
+import uuid
+from datetime import date
+
+import pytest
+
+from strata.conversation import JsonOutput, Tool, ToolChoice
+from strata.dialects import DIALECTS
+from strata.errors import EngineError
+from tests.dialects.families import FAMILIES, family
+from tests.support.replies import Noise, Speaker
+
+ONLY_F = ToolChoice("required", ("f",))
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+NOTE = Tool("edit_note", parameters={"properties": {"text": STRING}})
+EVERY_DIALECT = pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
+SYNTAXES = ("hermes", "qwen3-coder", "glm-4.7", "deepseek-v4", "gemma-4", "lfm2")
+EVERY_SYNTAX = pytest.mark.parametrize("syntax", SYNTAXES)
+
+
+def strict_tool(**properties):
+    schema = {"properties": properties, "required": list(properties), "additionalProperties": False}
+    return Tool("f", parameters=schema | {"type": "object"}, strict=True)
+
+
+@EVERY_DIALECT
+def test_a_strict_tool_may_take_no_arguments(dialect):
+    outcome = Speaker(dialect).say(Noise(0), [strict_tool()], tool_choice=ONLY_F)
+    assert outcome.calls == [("f", {})]
+
+
+@EVERY_DIALECT
+def test_a_long_string_is_held_to_its_limits(dialect):
+    tool = strict_tool(text={"type": "string", "minLength": 3, "maxLength": 300, "pattern": "a"})
+    [(_, arguments)] = Speaker(dialect).say(Noise(0), [tool], tool_choice=ONLY_F).calls
+    assert 3 <= len(arguments["text"]) <= 300 and "a" in arguments["text"]
+
+
+def test_a_reply_that_exhausts_the_lexer_leaves_the_next_one_alone():
+    speaker, spell = Speaker(DIALECTS["qwen3-coder"]), family("Qwen3-Coder").calls_text
+    tools = [strict_tool(text={"type": "string", "pattern": "a.{20}$"}), NOTE]
+    # Each of these words takes the lexer through states that it has not built yet.
+    for number in range(20_000):
+        speaker.vocabulary.add(bytes(random.Random(number).choices(b"ab", k=20)))
+    with pytest.raises(EngineError, match="could not be held"):
+        speaker.say(spell([("f", {"text": "b"})]).partition("b\n")[0], tools)
+    calls = [("edit_note", {"text": "hi"})]
+    assert speaker.say(spell(calls).strip(), tools).calls == calls
+
+
+def said(syntax, tool, arguments):
+    """The calls that come back when a model writes one as its template would."""
+    name = next(name for name, dialect in FAMILIES.items() if dialect == syntax)
+    text = family(name).calls_text([("f", arguments)]).strip()
+    return Speaker(DIALECTS[syntax]).say(text, [tool], max_tokens=400).calls
+
+
+def forced(syntax, tool, seed=0):
+    [(_, arguments)] = Speaker(DIALECTS[syntax]).say(Noise(seed), [tool], tool_choice=ONLY_F).calls
+    return arguments
+
+
+@EVERY_SYNTAX
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        (STRING | {"nullable": True}, None),
+        (INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}, 2**60),
+        (STRING | {"pattern": r"^/|\.py$"}, "/x"),
+        (STRING | {"pattern": r"^/|\.py$"}, "a.py"),
+        (STRING | {"pattern": r"(^a$)|(^[\w|]\d$)"}, "|7"),
+        (STRING | {"format": "date-time"}, "2024-02-29T23:59:01.5+01:00"),
+        (STRING | {"format": "email"}, "a.b+c@example.org"),
+        ({"anyOf": [STRING, INTEGER]}, "1.5"),
+        ({"anyOf": [STRING, INTEGER]}, 15),
+        ({"anyOf": [STRING, {"type": "array", "items": STRING}]}, "[1, 2]"),
+        ({"enum": [f"c{n}" for n in range(2500)]}, "c7"),
+    ],
+)
+def test_a_value_that_fits_comes_back_as_it_was_written(syntax, schema, value):
+    assert said(syntax, strict_tool(a=schema), {"a": value}) == [("f", {"a": value})]
+
+
+@EVERY_SYNTAX
+def test_a_record_keeps_its_keys(syntax):
+    schema = {"type": "object", "propertyNames": STRING, "additionalProperties": STRING}
+    arguments = {"Content-Type": "x", "src/é1.py": "y"}
+    assert said(syntax, Tool("f", parameters=schema, strict=True), arguments) == [("f", arguments)]
+
+
+@EVERY_SYNTAX
+def test_a_key_with_a_syntaxs_own_punctuation_can_be_given(syntax):
+    tool = strict_tool(**{"dc:ids[]": {"type": "boolean"}})
+    assert list(forced(syntax, tool)) == ["dc:ids[]"]
+
+
+@EVERY_SYNTAX
+def test_formats_and_digits_are_held(syntax):
+    tool = strict_tool(
+        id=STRING | {"format": "uuid"},
+        day=STRING | {"format": "date"},
+        code=STRING | {"pattern": r"^\d{8}$"},
+    )
+    for seed in range(4):
+        arguments = forced(syntax, tool, seed)
+        assert str(uuid.UUID(arguments["id"])) == arguments["id"].lower()
+        assert date.fromisoformat("2024" + arguments["day"][4:])
+        assert arguments["code"].isascii() and arguments["code"].isdigit()
+
+
+@EVERY_SYNTAX
+def test_a_pattern_that_cannot_be_held_leaves_the_rest_of_the_schema(syntax):
+    properties = {"pattern": STRING | {"pattern": "^(?!x)", "maxLength": 4}}
+    tool = Tool("f", parameters={"properties": properties, "required": ["pattern"]})
+    assert len(forced(syntax, tool)["pattern"]) <= 4
+
+
+def test_an_answer_may_be_null_where_it_is_nullable():
+    output = JsonOutput({"type": "object", "properties": {"a": STRING | {"nullable": True}}})
+    assert Speaker(DIALECTS["hermes"]).say('{"a": null}', output=output).text == '{"a": null}'
+
+
+def test_a_recursive_union_compiles_in_gemmas_own_quoting():
+    node = {"$ref": "#/properties/a"}
+    operators = [strict_tool(op={"const": str(n)}, l=node, r=node).parameters for n in range(8)]
+    tool = strict_tool(a={"anyOf": [INTEGER, *operators]})
+    arguments = {"a": {"op": "7", "l": 1, "r": 2}}
+    assert said("gemma-4", tool, arguments) == [("f", arguments)]
