@@ -19,8 +19,9 @@ _FORMATS = {
     "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_LABEL}(\.{_LABEL})+",
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
 }
-# An escape, a character class, the opening of a group, or one character.
-_PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?:|.", re.DOTALL)
+# An escape, a character class, the opening of a group, or one character. A class may lack its
+# end, or each `[` of a broken pattern would start a new scan of the rest.
+_PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?:|.", re.DOTALL)
 # A slash would end the terminal, and in a schema the two classes are ASCII.
 _SPELLINGS = {"/": r"\/", "\n": r"\n", r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}
 _ANY = "(?s:.*)"
