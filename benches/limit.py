@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from benches.ruler import Extent
-from strata.engine.binding import Context, ContextOptions, Span, Weights
+from strata.llama.binding import Context, ContextOptions, Span, Weights
 
 BATCH_TOKENS = 512
 FLASH_SETTINGS = ("on", "off")

@@ -9,10 +9,10 @@ from pathlib import Path
 from gguf import GGUFReader
 
 from benches.client import Json, WorkloadError
-from strata.engine import load_vocabulary
 from strata.errors import StartupError, StrataError
-from strata.prompt.jinja import Template
-from strata.vocabulary import Tokens, common_prefix
+from strata.llama import load_vocabulary
+from strata.template.jinja import Template
+from strata.tokens import Tokens, common_prefix
 
 _SENTINEL = "zq7sentinel7qz"
 

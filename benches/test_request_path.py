@@ -18,14 +18,15 @@ from strata.api.chat import request as chat
 from strata.api.messages import request as messages
 from strata.api.responses import request as responses
 from strata.api.responses.archive import Archive
-from strata.conversation import Conversation, Message, Scope, Tool, ToolCall
-from strata.engine import load_vocabulary
-from strata.explain import Explainer
-from strata.prompt import Materials, PromptBuilder, load_format, new_turn_id
-from strata.prompt.jinja import Template
+from strata.decoding import Sampled
+from strata.llama import load_vocabulary
+from strata.prompt import Materials, PromptBuilder, new_turn_id
+from strata.request import Conversation, Message, Scope, Tool, ToolCall
+from strata.service.explain import Explainer
 from strata.settings import Settings
 from strata.store import Layout, RecordStore, StateStore
-from strata.turn import Sampled
+from strata.template import load_format
+from strata.template.jinja import Template
 from tests.support.agent import TOOLS, filler
 from tests.support.assets import template_path, vocabulary_path
 from tests.support.transcript import CHAT, PROTOCOLS, Call, Result, Turn, system, user

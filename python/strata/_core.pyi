@@ -2,7 +2,7 @@
 
 from typing import ClassVar, final
 
-from strata.vocabulary import Tokens
+from strata.tokens import Tokens
 
 @final
 class Budget:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from strata.vocabulary import Tokens
+from strata.tokens import Tokens
 
 StopReason = Literal["end", "tool_calls", "length", "stop_string", "cancelled"]
 Cause = Literal["changed", "old_reasoning", "evicted", "no_checkpoint", "reuse_off"]

@@ -1,7 +1,7 @@
 import pytest
 
 from strata.api.responses.archive import Archive
-from strata.conversation import Scope
+from strata.request import Scope
 from tests.api.wire import PATHS, TOOLS, body, floor_of, post, stream, thought
 from tests.support.agent import SLACK_TOKENS, call_text
 

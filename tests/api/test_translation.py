@@ -12,8 +12,8 @@ from strata.api.messages import request as messages
 from strata.api.responses.archive import Archive
 from strata.api.responses.request import translate
 from strata.api.responses.wire import ResponsesBody
-from strata.conversation import JsonOutput, Message, Scope, Tool, ToolCall, ToolChoice
 from strata.errors import InvalidRequestError
+from strata.request import JsonOutput, Message, Scope, Tool, ToolCall, ToolChoice
 from tests.api.wire import PATHS, SCHEMA, TOOLS, body
 
 each_protocol = pytest.mark.parametrize("protocol", PATHS)

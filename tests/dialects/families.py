@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from datetime import date
 from functools import cache
 
-from strata.conversation import ToolCall
 from strata.dialects import Dialect, detect
-from strata.prompt.jinja import Template
+from strata.request import ToolCall
+from strata.template.jinja import Template
 from tests.support.assets import template_path
 
 FAMILIES = {

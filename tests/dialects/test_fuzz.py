@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from strata.conversation import Tool
 from strata.dialects import DIALECTS
 from strata.events import CallDelta, CallEnd, CallStart, ReasoningDelta
+from strata.request import Tool
 from tests.dialects.families import FAMILIES, family
 from tests.support.replies import Speaker
 

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from strata.conversation import JsonOutput, Tool, ToolChoice
 from strata.dialects import DIALECTS
 from strata.errors import InvalidRequestError
+from strata.request import JsonOutput, Tool, ToolChoice
 from tests.dialects.families import FAMILIES, family
 from tests.support.replies import Noise, Script, Speaker
 

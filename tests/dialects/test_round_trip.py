@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from strata.conversation import Tool
 from strata.dialects.dialect import GEMMA, PYTHON, Tagged
+from strata.request import Tool
 from tests.dialects.families import END_MARKERS, FAMILIES, family
 from tests.support.replies import Speaker
 

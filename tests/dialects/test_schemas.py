@@ -6,9 +6,9 @@ from datetime import date
 
 import pytest
 
-from strata.conversation import JsonOutput, Tool, ToolChoice
 from strata.dialects import DIALECTS
 from strata.errors import EngineError
+from strata.request import JsonOutput, Tool, ToolChoice
 from tests.dialects.families import FAMILIES, family
 from tests.support.replies import Noise, Speaker
 

@@ -7,8 +7,9 @@ from functools import cache
 import llama_cpp
 import numpy as np
 
-from strata.engine import Engine, Job, Model, Step
-from strata.engine.binding import Context, ContextOptions, Span
+from strata.engine import Engine, Job, Step
+from strata.llama import Model
+from strata.llama.binding import Context, ContextOptions, Span
 from strata.settings import Settings
 from tests.support.assets import scripted
 

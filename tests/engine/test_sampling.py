@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from strata.conversation import Sampling
-from strata.engine import Sampler, load_vocabulary
-from strata.engine.binding import CANDIDATE, Chain
-from strata.engine.sampler import chain_options, recommended_options
 from strata.errors import EngineError, InvalidRequestError
+from strata.llama import Sampler, load_vocabulary
+from strata.llama.binding import CANDIDATE, Chain
+from strata.llama.sampler import chain_options, recommended_options
+from strata.request import Sampling
 from tests.engine.rig import model_of
 from tests.support.assets import vocabulary_path
 

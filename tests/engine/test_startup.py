@@ -6,10 +6,11 @@ import pytest
 from click.testing import CliRunner
 
 from strata.cli import main
-from strata.engine import Model, startup
-from strata.engine.hardware import available_cores
+from strata.engine import startup
 from strata.engine.memory import Memory
 from strata.errors import StartupError
+from strata.llama import Model
+from strata.llama.devices import available_cores
 from strata.settings import Settings
 from strata.store import Layout
 from tests.engine.rig import join, words

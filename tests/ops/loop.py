@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from strata.engine import load_vocabulary
+from strata.llama import load_vocabulary
 from tests.support.agent import SLACK_TOKENS, WRITE_FILE, filler, forgetful, results, tail_text
 from tests.support.assets import scripted
 from tests.support.cold import WITH_IDS

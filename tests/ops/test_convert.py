@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from llama_cpp import Llama, llama_get_logits_ith
 
-from strata.engine import load_vocabulary
 from strata.errors import StartupError
+from strata.llama import load_vocabulary
 from strata.models import resolve
-from strata.models.tokenizer import LLAMA3_SPLIT
+from strata.models.convert.tokenizer import LLAMA3_SPLIT
 from tests.ops.checkpoints import CONFIG, random_weights, reference_logits, save_checkpoint
 from tests.support.assets import vocabulary_path
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from strata.conversation import Scope
 from strata.events import Finished, Miss, Report, Timings
 from strata.monitor import Monitor
 from strata.monitor.console import ERASE_LINE, ConsoleHandler, printable
 from strata.monitor.requests import KEPT_PER_SCOPE, KEPT_SCOPES
+from strata.request import Scope
 
 EDIT = Miss("changed", 300, "messages[7], tool result, changed", "messages[7]")
 REPORT = Report("tool-output-ids", 5000, 1000, 3700, 300, 0, (EDIT,))

@@ -17,7 +17,7 @@ from copy import deepcopy
 import httpx
 import pytest
 
-from strata.store.state_file import SUFFIX
+from strata.store.state.file import SUFFIX
 from tests.ops.loop import FLAGS, ToolLoop
 from tests.support.assets import scripted
 from tests.support.cold import TOLERANCE, ColdModel

@@ -1,6 +1,7 @@
 import pytest
 
-from strata.prompt.arguments import parse_arguments, same_arguments
+from strata.prompt.arguments import same_arguments
+from strata.template.arguments import parse_arguments
 
 SCHEMA = {
     "properties": {

@@ -1,5 +1,5 @@
-from strata.conversation import Message, ToolCall
 from strata.prompt.normalise import normalise
+from strata.request import Message, ToolCall
 
 
 def turn(*ids):

@@ -7,11 +7,12 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from strata.conversation import Conversation, Message, Scope, Tool, ToolCall
-from strata.engine import load_vocabulary
-from strata.prompt import Materials, PromptBuilder, load_format
+from strata.llama import load_vocabulary
+from strata.prompt import Materials, PromptBuilder
+from strata.request import Conversation, Message, Scope, Tool, ToolCall
 from strata.settings import Settings
 from strata.store import RecordStore
+from strata.template import load_format
 from tests.support.assets import vocabulary_path
 
 TEMPLATE = """

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from strata.conversation import Conversation
-from strata.prompt import load_format
-from strata.prompt.format import Frame
-from strata.prompt.probing import DAY, QUESTION
+from strata.request import Conversation
 from strata.settings import Settings
+from strata.template import load_format
+from strata.template.format import Frame
+from strata.template.probing import DAY, QUESTION
 from tests.support.assets import template_path
 from tests.support.replies import ByteVocabulary
 

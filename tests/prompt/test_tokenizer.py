@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from strata.engine import load_vocabulary
-from strata.prompt.tokenizer import PromptTokenizer
+from strata.llama import load_vocabulary
+from strata.template.escaping import PromptTokenizer
 from tests.support.assets import vocabulary_path
 
 FRAMES = {

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from strata.errors import StartupError
-from strata.store import records as records_module
+from strata.store.records import store as records_module
 from tests.store.fakes import SCOPE, add_record, join, text
 
 

@@ -102,7 +102,7 @@ def _once(target: Path, make: Callable[[Path], object]) -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():
             with TemporaryDirectory(dir=target.parent) as scratch:
-                draft = Path(scratch) / target.name
-                make(draft)
-                draft.rename(target)
+                unfinished = Path(scratch) / target.name
+                make(unfinished)
+                unfinished.rename(target)
     return target

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from datetime import date
 from functools import cache
 
-from strata.prompt.jinja import Template
+from strata.template.jinja import Template
 from tests.support.agent import TOOLS
 from tests.support.assets import scripted, template_names, template_path
 from tests.support.server import serve

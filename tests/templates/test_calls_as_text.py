@@ -2,10 +2,10 @@
 
 import pytest
 
-from strata.conversation import Conversation, Tool
 from strata.dialects import DIALECTS, spell_calls
-from strata.prompt.format import ChatFormat, Frame
-from strata.prompt.probing import DAY, QUESTION, TOOL, tool_round
+from strata.request import Conversation, Tool
+from strata.template.format import ChatFormat, Frame
+from strata.template.probing import DAY, QUESTION, TOOL, tool_round
 from tests.support.assets import template_path
 from tests.support.replies import ByteVocabulary, Speaker
 

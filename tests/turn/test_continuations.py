@@ -5,12 +5,12 @@ import math
 import numpy as np
 import pytest
 
-from strata.conversation import JsonOutput, Tool, ToolChoice
+from strata.decoding.logprobs import token_logprobs
+from strata.decoding.turn import WRAP_UP
 from strata.dialects import DIALECTS
 from strata.errors import InvalidRequestError
 from strata.events import TokenLogprobs
-from strata.turn.logprobs import token_logprobs
-from strata.turn.turn import WRAP_UP
+from strata.request import JsonOutput, Tool, ToolChoice
 from tests.support.agent import call_text
 from tests.support.replies import END, Script, Speaker
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from strata.conversation import Conversation, RawPrompt, Tool, ToolChoice
 from strata.dialects import DIALECTS, text_opening
 from strata.events import CallDelta, CallEnd, CallStart, ReasoningDelta, TextDelta
+from strata.request import Conversation, RawPrompt, Tool, ToolChoice
 from tests.support.agent import call_text
 from tests.support.replies import Script, Speaker
 

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from msgspec import Raw, Struct
 
 from strata.api.failures import Failure
-from strata.api.options import Budget, Options
+from strata.api.fields import Budget, CommonFields
 from strata.api.writer import Json, Writer
 from strata.events import Finished, Logprob
 
@@ -19,7 +19,7 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class ChoiceOptions(Options, kw_only=True):
+class ChoiceFields(CommonFields, kw_only=True):
     max_tokens: Budget | None = None
     stop: str | list[str] | None = None
     n: Literal[1] | None = None
@@ -31,9 +31,9 @@ class ChoiceWriter(Writer):
     chunk_object: ClassVar[str]
     reply_object: ClassVar[str]
 
-    def __init__(self, options: ChoiceOptions, turn_id: str, served_model: str) -> None:
-        super().__init__(options, turn_id, served_model)
-        self._include_usage = options.stream_options and options.stream_options.include_usage
+    def __init__(self, fields: ChoiceFields, turn_id: str, served_model: str) -> None:
+        super().__init__(fields, turn_id, served_model)
+        self._include_usage = fields.stream_options and fields.stream_options.include_usage
         self._created = int(time.time())
 
     @abstractmethod

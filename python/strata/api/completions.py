@@ -8,16 +8,16 @@ from msgspec.structs import replace
 
 from strata.api.access import owner_of
 from strata.api.body import decode
-from strata.api.choices import ChoiceOptions, ChoiceWriter, finite_logprob, token_text
+from strata.api.choices import ChoiceFields, ChoiceWriter, finite_logprob, token_text
 from strata.api.exchange import Http, answer
-from strata.api.options import TokenId, TopLogprobs
+from strata.api.fields import TokenId, TopLogprobs
 from strata.api.writer import Json
-from strata.conversation import RawPrompt, Request
 from strata.errors import InvalidRequestError
 from strata.events import Delta, TextDelta, TokenLogprobs
+from strata.request import RawPrompt, Request
 
 
-class CompletionBody(ChoiceOptions, kw_only=True):
+class CompletionBody(ChoiceFields, kw_only=True):
     prompt: str | list[str | TokenId | list[TokenId]]
     logprobs: TopLogprobs | None = None
     echo: bool | None = None

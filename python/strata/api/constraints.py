@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from strata.api.transcript import check_schema
-from strata.conversation import JsonOutput, ToolChoice
+from strata.api.conversation import check_schema
 from strata.errors import InvalidRequestError
+from strata.request import JsonOutput, ToolChoice
 
 _MODES: dict[str, Literal["auto", "none", "required"]] = {
     "auto": "auto",

@@ -11,9 +11,8 @@ from litestar.response import Response, Stream
 
 from strata.api.failures import failure_of
 from strata.api.writer import Writer
-from strata.conversation import Request
-from strata.reply import Reply
-from strata.service import Service
+from strata.request import Request
+from strata.service import EventStream, Service
 
 Http = litestar.Request[Any, Any, Any]
 
@@ -45,14 +44,16 @@ async def answer(
     )
 
 
-async def _advance(reply: Reply, writer: Writer, timeout_seconds: float | None) -> None:
+async def _advance(reply: EventStream, writer: Writer, timeout_seconds: float | None) -> None:
     for event in await reply.next_events(timeout_seconds):
         writer.write(event)
     if writer.result is not None:
         await writer.settle()
 
 
-async def _frames(reply: Reply, writer: Writer, heartbeat_seconds: float) -> AsyncIterator[bytes]:
+async def _frames(
+    reply: EventStream, writer: Writer, heartbeat_seconds: float
+) -> AsyncIterator[bytes]:
     try:
         writer.begin()
         yield writer.take_frames()
@@ -74,7 +75,7 @@ async def _frames(reply: Reply, writer: Writer, heartbeat_seconds: float) -> Asy
         reply.cancel()
 
 
-async def _unstreamed(http: Http, reply: Reply, writer: Writer) -> Response[Any]:
+async def _unstreamed(http: Http, reply: EventStream, writer: Writer) -> Response[Any]:
     async def collect() -> None:
         while writer.result is None:
             await _advance(reply, writer, None)

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from strata import __version__
 from strata.api.access import owner_of
-from strata.conversation import Scope
+from strata.request import Scope
 
 MEDIA_TYPES = {
     "index.html": "text/html",

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from strata.api.failures import Failure
-from strata.api.options import Options
+from strata.api.fields import CommonFields
 from strata.events import CallEnd, CallStart, Delta, Event, Finished, TokenLogprobs
 
 Json = dict[str, Any]
@@ -15,12 +15,12 @@ Json = dict[str, Any]
 class Writer(ABC):
     """Turns one reply's events into stream frames, and adds them up to the unstreamed reply."""
 
-    def __init__(self, options: Options, turn_id: str, served_model: str) -> None:
+    def __init__(self, fields: CommonFields, turn_id: str, served_model: str) -> None:
         self.turn_id = turn_id
         # Echoed as asked for: Claude Code drops all thinking that another model seems to have made.
-        self.model = options.model or served_model
-        self.streaming = bool(options.stream)
-        self.return_token_ids = bool(options.return_token_ids)
+        self.model = fields.model or served_model
+        self.streaming = bool(fields.stream)
+        self.return_token_ids = bool(fields.return_token_ids)
         # The whole reply, once `Finished` has been written.
         self.result: Json | None = None
         self.call_is_open = False

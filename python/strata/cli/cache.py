@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from strata.cli.options import cache_dir_option
+from strata.cli.flags import cache_dir_option
 from strata.errors import StartupError
 from strata.settings import MIB
 from strata.store import inventory

@@ -5,15 +5,15 @@ from typing import Any
 
 import click
 
-from strata.cli.options import model_options, settings_from
-from strata.engine import Model
+from strata.cli.flags import model_options, settings_from
 from strata.engine.check import check_restores
 from strata.engine.memory import LAYER_TOKENS
 from strata.engine.startup import open_memory
 from strata.errors import StartupError
-from strata.prompt import load_format
+from strata.llama import Model
 from strata.settings import Settings
 from strata.store import Layout
+from strata.template import load_format
 
 _PART_TOKENS = 128
 _LAYOUTS = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from strata.cli.options import model_options, server_options, settings_from
+from strata.cli.flags import model_options, server_options, settings_from
 
 
 @click.command()
@@ -21,8 +21,8 @@ def serve(host: str, port: int, **options: Any) -> None:
     # Until there is state to save, either signal simply abandons the start.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
+        from strata.api.server import bind, run
         from strata.monitor import configure_logging
-        from strata.server import bind, run
 
         configure_logging()
         guarded = bool(options["api_keys"] or options["allow_no_key"])

@@ -5,12 +5,12 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 
-from strata.conversation import ToolCall
-from strata.dialects.calls import CallReader, LastCall
 from strata.dialects.dialect import Dialect, Tagged
 from strata.dialects.families import DIALECTS, THINK
-from strata.dialects.scanner import MalformedError, Scanner, finish
+from strata.dialects.parsing.calls import CallReader, LastCall
+from strata.dialects.parsing.scanner import MalformedError, Scanner, finish
 from strata.dialects.schema import Schema
+from strata.request import ToolCall
 
 # A call with no opener comes straight after the role's name and any marker that ends its header.
 _ROLE_HEADER = re.compile(r"assistant(<\|end_header_id\|>)?")

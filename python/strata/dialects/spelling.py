@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from strata.dialects.dialect import Calls, Inline, Tagged
-from strata.dialects.inline import quote
+from strata.dialects.parsing.inline import quote
 
 
 def spell_calls(syntax: Calls, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:

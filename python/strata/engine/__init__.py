@@ -2,18 +2,12 @@
 
 from strata.engine.engine import Engine, EngineStats
 from strata.engine.job import Driver, Job, Reuse, Step
-from strata.engine.model import Model
-from strata.engine.sampler import Sampler
-from strata.engine.vocabulary import load_vocabulary
 
 __all__ = [
     "Driver",
     "Engine",
     "EngineStats",
     "Job",
-    "Model",
     "Reuse",
-    "Sampler",
     "Step",
-    "load_vocabulary",
 ]

@@ -8,7 +8,7 @@ from strata.engine.checkpoints import NEAR_TOKENS, CheckpointPolicy
 from strata.engine.sequences import LiveSequences
 from strata.engine.task import Run, Task
 from strata.store import CheckpointKind
-from strata.vocabulary import common_prefix
+from strata.tokens import common_prefix
 
 MAX_READ_AHEADS = 16
 # Room for each reply to grow, so that a job is not parked as soon as it has started.

@@ -7,7 +7,7 @@ from strata.engine.memory import LAYER_TOKENS, Memory
 from strata.engine.sequences import LiveSequence, LiveSequences, Overlap
 from strata.errors import EngineError
 from strata.store import CheckpointKind, Layout, Restore, StateStore
-from strata.vocabulary import Logits, Tokens
+from strata.tokens import Logits, Tokens
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strata.engine.binding import Span
 from strata.engine.memory import Memory
 from strata.errors import EngineError
+from strata.llama.binding import Span
 from strata.store import Blob, Layer, Layout
-from strata.vocabulary import Logits, Tokens
+from strata.tokens import Logits, Tokens
 
 # The same batches in the same cells give the same logits, and wrong state moves one by 0.04 or
 # more.

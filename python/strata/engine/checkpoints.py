@@ -8,7 +8,7 @@ from strata.engine.job import Job
 from strata.engine.sequences import LiveSequence
 from strata.settings import Settings
 from strata.store import CheckpointKind
-from strata.vocabulary import Logits
+from strata.tokens import Logits
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 from strata.engine.cache import StateCache
 from strata.engine.job import Job
-from strata.engine.model import Model
 from strata.engine.scheduler import Scheduler
 from strata.engine.sequences import LiveSequences
 from strata.engine.startup import open_memory, reuses_state, state_fingerprint
 from strata.engine.task import Task
 from strata.errors import EngineError, OverloadedError, StrataError
+from strata.llama.model import Model
 from strata.settings import Settings
 from strata.store import StateStore, StoreStats
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from strata.errors import StrataError
-from strata.vocabulary import Logits, Tokens
+from strata.tokens import Logits, Tokens
 
 
 @dataclass(frozen=True, slots=True)

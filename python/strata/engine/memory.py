@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from strata.engine.binding import Context, Span
-from strata.engine.model import MemoryKind, Model
 from strata.errors import EngineError
+from strata.llama.binding import Context, Span
+from strata.llama.model import MemoryKind, Model
 from strata.store import Blob, Layer, Layout
 
 # Layers are cut no longer than this, so that loading part of one needs only so many spare cells.

@@ -12,16 +12,16 @@ from contextlib import ExitStack
 
 from strata.engine.admission import Admission, Candidate
 from strata.engine.batching import Chunk, compose
-from strata.engine.binding import Context
 from strata.engine.cache import StateCache
 from strata.engine.checkpoints import CheckpointPolicy
 from strata.engine.job import Job, Reuse
 from strata.engine.sequences import LiveSequences
 from strata.engine.task import Run, Task
 from strata.errors import EngineError, StrataError
+from strata.llama.binding import Context
 from strata.settings import Settings
 from strata.store import CheckpointKind
-from strata.vocabulary import Logits
+from strata.tokens import Logits
 
 log = logging.getLogger(__name__)
 

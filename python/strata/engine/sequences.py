@@ -13,8 +13,8 @@ import numpy as np
 
 from strata.engine.cells import CellMap, Cells
 from strata.engine.memory import Memory
-from strata.engine.model import MemoryKind
-from strata.vocabulary import Tokens, common_prefix
+from strata.llama.model import MemoryKind
+from strata.tokens import Tokens, common_prefix
 
 # llama.cpp rounds the span of attention up to this, so less waste makes no difference.
 _PADDING_CELLS = 256

@@ -3,13 +3,13 @@
 import logging
 from hashlib import blake2b
 
-from strata.engine import binding
-from strata.engine.binding import CACHE_TYPES, MAX_SEQUENCES, Context, ContextOptions
 from strata.engine.check import check_restores
-from strata.engine.hardware import available_cores
 from strata.engine.memory import LAYER_TOKENS, Memory
-from strata.engine.model import MemoryKind, Model
 from strata.errors import EngineError, StartupError
+from strata.llama import binding
+from strata.llama.binding import CACHE_TYPES, MAX_SEQUENCES, Context, ContextOptions
+from strata.llama.devices import available_cores
+from strata.llama.model import MemoryKind, Model
 from strata.settings import Settings
 
 log = logging.getLogger(__name__)

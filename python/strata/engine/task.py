@@ -10,7 +10,7 @@ from strata.engine.job import Job
 from strata.engine.sequences import LiveSequence
 from strata.errors import EngineError
 from strata.store import CheckpointKind, Pin
-from strata.vocabulary import Tokens
+from strata.tokens import Tokens
 
 
 class Task:

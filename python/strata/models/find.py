@@ -8,7 +8,7 @@ from pathlib import Path
 
 from strata.errors import StartupError
 from strata.models import hub
-from strata.models.convert import convert, output_type
+from strata.models.convert.weights import convert, output_type
 from strata.models.names import PART
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from strata.errors import StartupError, StrataError
 from strata.models import names
-from strata.models.config import read_config
-from strata.models.convert import output_type
+from strata.models.convert.config import read_config
+from strata.models.convert.weights import output_type
 
 log = logging.getLogger(__name__)
 

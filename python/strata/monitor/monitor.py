@@ -8,12 +8,12 @@ from threading import Lock
 
 from msgspec.structs import replace
 
-from strata.conversation import Scope
 from strata.events import Finished, Report
 from strata.monitor.console import PROGRESS
 from strata.monitor.lines import clipped, finished_line, progress_line, quoted
 from strata.monitor.metrics import Metrics
 from strata.monitor.requests import History, RequestView
+from strata.request import Scope
 
 log = logging.getLogger(__name__)
 

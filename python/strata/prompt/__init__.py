@@ -2,15 +2,12 @@
 
 from strata.prompt.assembly import Materials
 from strata.prompt.builder import Prompt, PromptBuilder
-from strata.prompt.format import ChatFormat, load_format
 from strata.prompt.frontier import Frontier, new_turn_id
 
 __all__ = [
-    "ChatFormat",
     "Frontier",
     "Materials",
     "Prompt",
     "PromptBuilder",
-    "load_format",
     "new_turn_id",
 ]

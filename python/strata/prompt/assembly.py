@@ -11,14 +11,14 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from strata.conversation import Message
 from strata.dialects import text_opening
 from strata.errors import ContextOverflowError
-from strata.prompt.format import ChatFormat, Frame
 from strata.prompt.frontier import Frontier
 from strata.prompt.history import History, KnownTurn
+from strata.request import Message
 from strata.store import RecordStore
-from strata.vocabulary import Tokens, Vocabulary
+from strata.template.format import ChatFormat, Frame
+from strata.tokens import Tokens, Vocabulary
 
 # Far more than a token holds on average: past this, a text is only sampled before it is refused.
 _CHARS_PER_TOKEN = 16

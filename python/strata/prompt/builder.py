@@ -10,16 +10,16 @@ from datetime import date
 import msgspec
 import numpy as np
 
-from strata.conversation import Conversation, Message, RawPrompt, Tool
+from strata.decoding import Sampled
 from strata.dialects import thinking_is_open
 from strata.errors import InvalidRequestError
 from strata.prompt.assembly import Assembled, Assembly, Materials, refuse_oversized
-from strata.prompt.format import Frame, Thinking
 from strata.prompt.frontier import Frontier, Payload, digest, turn_digest
 from strata.prompt.history import History, Resolver
 from strata.prompt.normalise import normalise
-from strata.turn import Sampled
-from strata.vocabulary import Tokens
+from strata.request import Conversation, Message, RawPrompt, Tool
+from strata.template.format import Frame, Thinking
+from strata.tokens import Tokens
 
 
 @dataclass(frozen=True, slots=True)

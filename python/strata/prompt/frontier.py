@@ -10,10 +10,11 @@ from typing import Self
 import msgspec
 from msgspec import Struct
 
-from strata.conversation import Message, Tool, ToolCall
-from strata.prompt.arguments import canonical, parse_arguments, same_arguments
-from strata.prompt.format import Thinking
+from strata.prompt.arguments import canonical, same_arguments
+from strata.request import Message, Tool, ToolCall
 from strata.store import Record
+from strata.template.arguments import parse_arguments
+from strata.template.format import Thinking
 
 _ID_ALPHABET = string.ascii_letters + string.digits
 

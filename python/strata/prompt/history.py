@@ -11,8 +11,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from strata.conversation import Message, Tool, ToolCall
 from strata.prompt.frontier import Frontier, digest, turn_digest
+from strata.request import Message, Tool, ToolCall
 from strata.store import RecordStore
 
 # same: its history and content stand. edited: its history stands. moved: its content stands.

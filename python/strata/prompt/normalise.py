@@ -6,8 +6,8 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from strata.conversation import Message, ToolCall
 from strata.errors import InvalidRequestError
+from strata.request import Message, ToolCall
 
 # Claude Code puts this first, with a value that changes from request to request.
 _BILLING_LINE = re.compile(r"\s*x-anthropic-billing-header:[^\n]*\n*")

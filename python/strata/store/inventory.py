@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from strata.errors import StartupError
-from strata.store.database import RowCounts, count_rows
 from strata.store.folders import DATABASE_FILE, STATE_FOLDER, FolderLock
-from strata.store.state_folder import list_files
+from strata.store.records.database import RowCounts, count_rows
+from strata.store.state.folder import list_files
 
 
 @dataclass(frozen=True, slots=True)

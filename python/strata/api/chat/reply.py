@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from strata.api.choices import ChoiceOptions, ChoiceWriter, finite_logprob, token_text
+from strata.api.choices import ChoiceFields, ChoiceWriter, finite_logprob, token_text
 from strata.api.writer import Json
 from strata.events import (
     CallDelta,
@@ -31,8 +31,8 @@ class ChatWriter(ChoiceWriter):
     chunk_object = "chat.completion.chunk"
     reply_object = "chat.completion"
 
-    def __init__(self, options: ChoiceOptions, turn_id: str, served_model: str) -> None:
-        super().__init__(options, turn_id, served_model)
+    def __init__(self, fields: ChoiceFields, turn_id: str, served_model: str) -> None:
+        super().__init__(fields, turn_id, served_model)
         self._reasoning: list[str] = []
         self._texts: list[str] = []
         self._calls: list[_Call] = []

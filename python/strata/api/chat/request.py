@@ -5,11 +5,17 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from strata.api.choices import ChoiceOptions
+from strata.api.choices import ChoiceFields
 from strata.api.constraints import OutputFormat, tool_choice
-from strata.api.options import Budget, TopLogprobs
-from strata.api.transcript import AssistantTurn, Content, Transcript, check_messages, json_text
-from strata.conversation import JsonOutput, Message, Request, ToolCall, ToolChoice
+from strata.api.conversation import (
+    AssistantTurn,
+    Content,
+    ConversationBuilder,
+    check_messages,
+    json_text,
+)
+from strata.api.fields import Budget, TopLogprobs
+from strata.request import JsonOutput, Message, Request, ToolCall, ToolChoice
 
 
 class CalledFunction(Struct, gc=False):
@@ -56,7 +62,7 @@ class ResponseFormat(OutputFormat, kw_only=True):
     json_schema: OutputFormat | None = None
 
 
-class ChatBody(ChoiceOptions, kw_only=True):
+class ChatBody(ChoiceFields, kw_only=True):
     messages: list[ChatMessage]
     tools: list[ChatTool] | None = None
     tool_choice: str | NamedChoice | None = None
@@ -70,25 +76,25 @@ class ChatBody(ChoiceOptions, kw_only=True):
 
 def to_request(body: ChatBody, owner: str) -> Request:
     check_messages(body.messages, "messages")
-    transcript = Transcript()
+    builder = ConversationBuilder()
     for tool in body.tools or ():
         if tool.type == "function":
             f = tool.function
-            transcript.add_tool(f.name, f.description, f.parameters, f.strict)
+            builder.add_tool(f.name, f.description, f.parameters, f.strict)
         else:
-            transcript.drop_tool(tool.type)
+            builder.drop_tool(tool.type)
     for index, message in enumerate(body.messages):
         source = f"messages[{index}]"
         if message.role == "assistant":
-            transcript.messages.append(_assistant(transcript, message, source))
+            builder.messages.append(_assistant(builder, message, source))
         elif message.role == "tool":
-            text = transcript.text(message.content)
-            transcript.add_result(message.tool_call_id or "", text, source)
+            text = builder.text(message.content)
+            builder.add_result(message.tool_call_id or "", text, source)
         else:
-            transcript.add(message.role, transcript.text(message.content), source)
+            builder.add(message.role, builder.text(message.content), source)
 
-    prefill = transcript.take_prefill()
-    conversation = transcript.conversation(body, body.reasoning_effort, prefill=prefill)
+    prefill = builder.take_prefill()
+    conversation = builder.conversation(body, body.reasoning_effort, prefill=prefill)
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
     return replace(
         body.request(conversation, owner, "chat", limit, body.stop),
@@ -98,9 +104,9 @@ def to_request(body: ChatBody, owner: str) -> Request:
     )
 
 
-def _assistant(transcript: Transcript, message: ChatMessage, source: str) -> Message:
+def _assistant(builder: ConversationBuilder, message: ChatMessage, source: str) -> Message:
     reasoning = message.reasoning_content or message.reasoning
-    turn = AssistantTurn(source, [transcript.text(message.content, separator="")])
+    turn = AssistantTurn(source, [builder.text(message.content, separator="")])
     if isinstance(reasoning, str):
         turn.reasoning.append(reasoning)
     for call in message.tool_calls or ():

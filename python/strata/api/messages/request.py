@@ -6,9 +6,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from strata.api.constraints import OutputFormat, tool_choice
-from strata.api.options import Budget, Options
-from strata.api.transcript import AssistantTurn, Part, Transcript, check_messages, json_text
-from strata.conversation import Message, Request, ToolCall, ToolChoice
+from strata.api.conversation import (
+    AssistantTurn,
+    ConversationBuilder,
+    Part,
+    check_messages,
+    json_text,
+)
+from strata.api.fields import Budget, CommonFields
+from strata.request import Message, Request, ToolCall, ToolChoice
 
 
 class Source(Struct, gc=False):
@@ -62,7 +68,7 @@ class OutputConfig(Struct):
     format: OutputFormat | None = None
 
 
-class MessagesBody(Options, kw_only=True):
+class MessagesBody(CommonFields, kw_only=True):
     messages: list[Turn]
     system: str | list[Block] | None = None
     tools: list[MessagesTool] | None = None
@@ -77,20 +83,20 @@ class MessagesBody(Options, kw_only=True):
 
 def to_request(body: MessagesBody, owner: str) -> Request:
     check_messages(body.messages, "messages")
-    transcript = Transcript()
-    _add_tools(transcript, body.tools or [])
+    builder = ConversationBuilder()
+    _add_tools(builder, body.tools or [])
     if body.system:
-        transcript.add("system", _text(transcript, body.system), "system")
+        builder.add("system", _text(builder, body.system), "system")
     for index, turn in enumerate(body.messages):
         source = f"messages[{index}]"
         if turn.role == "assistant":
-            transcript.messages.append(_assistant(transcript, turn, source))
+            builder.messages.append(_assistant(builder, turn, source))
         else:
-            _add_input(transcript, turn, source)
+            _add_input(builder, turn, source)
 
     config = body.output_config or OutputConfig()
     thinking = body.thinking.type != "disabled" if body.thinking else None
-    conversation = transcript.conversation(body, config.effort, thinking, transcript.take_prefill())
+    conversation = builder.conversation(body, config.effort, thinking, builder.take_prefill())
     request = body.request(conversation, owner, "messages", body.max_tokens, body.stop_sequences)
     if body.thinking and body.reasoning_budget_tokens is None:
         request = replace(request, reasoning_budget_tokens=body.thinking.budget_tokens)
@@ -103,20 +109,18 @@ def to_request(body: MessagesBody, owner: str) -> Request:
     )
 
 
-def _add_tools(transcript: Transcript, tools: list[MessagesTool]) -> None:
+def _add_tools(builder: ConversationBuilder, tools: list[MessagesTool]) -> None:
     # Anthropic's own search is dropped, so nothing would ever reveal the tools that wait for it.
     may_defer = not any((tool.type or "").startswith("tool_search") for tool in tools)
     for tool in tools:
         if tool.input_schema is None and tool.type is not None and tool.type != "custom":
-            transcript.drop_tool(tool.type)
+            builder.drop_tool(tool.type)
         else:
             deferred = may_defer and bool(tool.defer_loading)
-            transcript.add_tool(
-                tool.name, tool.description, tool.input_schema, tool.strict, deferred
-            )
+            builder.add_tool(tool.name, tool.description, tool.input_schema, tool.strict, deferred)
 
 
-def _assistant(transcript: Transcript, turn: Turn, source: str) -> Message:
+def _assistant(builder: ConversationBuilder, turn: Turn, source: str) -> Message:
     if not isinstance(turn.content, list):
         return Message("assistant", turn.content or "", source=source)
     assistant = AssistantTurn(source)
@@ -127,39 +131,39 @@ def _assistant(transcript: Transcript, turn: Turn, source: str) -> Message:
         elif block.type == "tool_use":
             assistant.calls.append(ToolCall(block.id, block.name, json_text(block.input or {})))
         elif block.type != "redacted_thinking":
-            assistant.texts.append(transcript.part_text(block))
+            assistant.texts.append(builder.part_text(block))
     return assistant.message()
 
 
-def _add_input(transcript: Transcript, turn: Turn, source: str) -> None:
+def _add_input(builder: ConversationBuilder, turn: Turn, source: str) -> None:
     """Results come first, wherever they stand: templates want them right after their calls."""
     content = turn.content
     if isinstance(content, list) and content:
         for block in content:
             if block.type == "tool_result":
-                text = _text(transcript, block.content)
-                transcript.add_result(block.tool_use_id, text, source, bool(block.is_error))
+                text = _text(builder, block.content)
+                builder.add_result(block.tool_use_id, text, source, bool(block.is_error))
         content = [block for block in content if block.type != "tool_result"]
         if not content:
             return
-    transcript.add(turn.role, _text(transcript, content), source)
+    builder.add(turn.role, _text(builder, content), source)
 
 
-def _text(transcript: Transcript, content: str | list[Block] | Block | None) -> str:
+def _text(builder: ConversationBuilder, content: str | list[Block] | Block | None) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     blocks = content if isinstance(content, list) else [content]
-    return transcript.text([_readable(transcript, block) for block in blocks])
+    return builder.text([_readable(builder, block) for block in blocks])
 
 
-def _readable(transcript: Transcript, block: Block) -> Part | str:
+def _readable(builder: ConversationBuilder, block: Block) -> Part | str:
     match block:
         case Block(type="tool_reference"):
-            return transcript.reveal_tool(block.tool_name)
+            return builder.reveal_tool(block.tool_name)
         case Block(type="document", source=Source(type="text", data=str(text))):
             return text
         case Block(type="search_result"):
-            return _text(transcript, block.content)
+            return _text(builder, block.content)
     return block
 
 

@@ -17,8 +17,8 @@ from msgspec import Struct
 from strata.api.failures import UnknownResponseError
 from strata.api.responses.wire import Item, WireTool
 from strata.api.turn_ids import turn_id_in
-from strata.conversation import Message, Scope
 from strata.errors import InvalidRequestError
+from strata.request import Message, Scope
 from strata.store import RecordStore
 
 ID_PREFIX = "resp_"

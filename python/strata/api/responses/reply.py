@@ -5,6 +5,7 @@ import time
 
 import msgspec
 
+from strata.api.conversation import ConversationBuilder
 from strata.api.failures import Failure
 from strata.api.responses.archive import ID_PREFIX, Archive
 from strata.api.responses.items import (
@@ -19,7 +20,6 @@ from strata.api.responses.items import (
 from strata.api.responses.request import Translation, add_items
 from strata.api.responses.tools import Declared
 from strata.api.responses.wire import Item, ResponsesBody
-from strata.api.transcript import Transcript
 from strata.api.writer import Json, Writer
 from strata.events import CallDelta, CallEnd, CallStart, Delta, Finished, ReasoningDelta, TextDelta
 
@@ -89,7 +89,7 @@ class ResponsesWriter(Writer):
             return
         # Read back as a client would replay it, so that both ways give the same history.
         whole = self._output[:-1] if self.call_is_open else self._output
-        reply = Transcript()
+        reply = ConversationBuilder()
         add_items(reply, msgspec.convert(whole, list[Item]))
         translation = self._translation
         await asyncio.to_thread(

@@ -7,13 +7,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from strata.api.constraints import tool_choice
+from strata.api.conversation import AssistantTurn, ConversationBuilder, check_messages, json_text
 from strata.api.limits import MAX_MESSAGES, check_count
 from strata.api.responses.archive import Archive, History, Setup
 from strata.api.responses.tools import Declared, declare, flat_name, past_call
 from strata.api.responses.wire import CODEX_METADATA, Item, NamedChoice, ResponsesBody
-from strata.api.transcript import AssistantTurn, Transcript, check_messages, json_text
-from strata.conversation import Message, Request, Scope, ToolChoice
 from strata.errors import InvalidRequestError
+from strata.request import Message, Request, Scope, ToolChoice
 
 logger = logging.getLogger(__name__)
 
@@ -49,16 +49,16 @@ def translate(
     earlier = archive.history(scope, body.previous_response_id)
     setup = _setup(body, items, earlier)
 
-    transcript = Transcript()
-    declared = declare(transcript, setup.tools)
+    builder = ConversationBuilder()
+    declared = declare(builder, setup.tools)
     if setup.instructions:
-        transcript.add("system", setup.instructions, "instructions")
-    transcript.messages += earlier.messages
-    first_new = len(transcript.messages)
-    add_items(transcript, items)
-    check_messages(transcript.messages, "input")
+        builder.add("system", setup.instructions, "instructions")
+    builder.messages += earlier.messages
+    first_new = len(builder.messages)
+    add_items(builder, items)
+    check_messages(builder.messages, "input")
 
-    conversation = transcript.conversation(body, body.reasoning.effort if body.reasoning else None)
+    conversation = builder.conversation(body, body.reasoning.effort if body.reasoning else None)
     choice = _tool_choice(body)
     if not setup.tools and _is_compaction(body, codex_header):
         conversation, choice = replace(conversation, inherits_tools=True), ToolChoice("none")
@@ -70,7 +70,7 @@ def translate(
     return Translation(request, declared, earlier, setup, conversation.messages[first_new:])
 
 
-def add_items(transcript: Transcript, items: list[Item]) -> None:
+def add_items(builder: ConversationBuilder, items: list[Item]) -> None:
     """Neighbouring reasoning, text and calls are one assistant message, as on other protocols."""
     turn: AssistantTurn | None = None
     dropped = set()
@@ -82,32 +82,32 @@ def add_items(transcript: Transcript, items: list[Item]) -> None:
             or (kind == "message" and item.role == "assistant")
         ):
             turn = turn or AssistantTurn(source)
-            _extend(transcript, turn, item)
+            _extend(builder, turn, item)
         elif kind == "message" or kind in _RESULTS:
             if turn:
-                transcript.messages.append(turn.message())
+                builder.messages.append(turn.message())
                 turn = None
             if kind == "message":
-                transcript.add(item.role or "user", transcript.text(item.content), source)
+                builder.add(item.role or "user", builder.text(item.content), source)
             else:
                 output = item.output
-                text = json_text(output) if isinstance(output, dict) else transcript.text(output)
-                transcript.add_result(item.call_id or "", text, source)
+                text = json_text(output) if isinstance(output, dict) else builder.text(output)
+                builder.add_result(item.call_id or "", text, source)
         else:
             dropped.add(kind[:40])
     if turn:
-        transcript.messages.append(turn.message())
+        builder.messages.append(turn.message())
     if dropped:
         logger.warning("dropped input items of hosted tools: %r", sorted(dropped)[:10])
 
 
-def _extend(transcript: Transcript, turn: AssistantTurn, item: Item) -> None:
+def _extend(builder: ConversationBuilder, turn: AssistantTurn, item: Item) -> None:
     turn.marks.append(item.id)
     if item.kind == "reasoning":
-        turn.reasoning.append(transcript.text(item.content or item.summary, separator=""))
+        turn.reasoning.append(builder.text(item.content or item.summary, separator=""))
         turn.marks.append(item.encrypted_content)
     elif item.kind == "message":
-        turn.texts.append(transcript.text(item.content, separator=""))
+        turn.texts.append(builder.text(item.content, separator=""))
     else:
         turn.calls.append(past_call(item))
 

@@ -5,10 +5,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from strata.api.conversation import ConversationBuilder, json_text
 from strata.api.responses.wire import Item, WireTool
-from strata.api.transcript import Transcript, json_text
-from strata.conversation import ToolCall
 from strata.errors import InvalidRequestError
+from strata.request import ToolCall
 
 
 class Declared(Struct, frozen=True):
@@ -27,13 +27,13 @@ def flat_name(namespace: str | None, name: str | None) -> str:
     return f"{namespace}__{name}" if namespace and name else name or ""
 
 
-def declare(transcript: Transcript, tools: list[WireTool]) -> dict[str, Declared]:
+def declare(builder: ConversationBuilder, tools: list[WireTool]) -> dict[str, Declared]:
     """Add the tools, and return how each was declared, by the name that the model sees."""
     declared: dict[str, Declared] = {}
 
     def add(tool: WireTool, namespace: str | None = None, preface: str | None = None) -> None:
         if tool.type not in ("function", "custom"):
-            transcript.drop_tool(tool.type)
+            builder.drop_tool(tool.type)
             return
         name, custom = flat_name(namespace, tool.name), tool.type == "custom"
         original = Declared(tool.name or "", namespace, custom)
@@ -41,7 +41,7 @@ def declare(transcript: Transcript, tools: list[WireTool]) -> dict[str, Declared
             raise InvalidRequestError(f"two tools would both be called {name!r:.100}", "tools")
         description = "\n\n".join(filter(None, (preface, tool.description)))
         schema = _custom_schema(tool) if custom else tool.parameters
-        transcript.add_tool(name, description, schema, tool.strict)
+        builder.add_tool(name, description, schema, tool.strict)
 
     for tool in tools:
         if tool.type != "namespace":

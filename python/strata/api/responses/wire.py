@@ -5,8 +5,8 @@ from typing import Any
 from msgspec import Struct
 
 from strata.api.constraints import OutputFormat
-from strata.api.options import Budget, Options
-from strata.api.transcript import Content, Part
+from strata.api.conversation import Content, Part
+from strata.api.fields import Budget, CommonFields
 
 # A header, and a key of `client_metadata`.
 CODEX_METADATA = "x-codex-turn-metadata"
@@ -78,7 +78,7 @@ class Text(Struct, omit_defaults=True):
     verbosity: str | None = None
 
 
-class ResponsesBody(Options, kw_only=True):
+class ResponsesBody(CommonFields, kw_only=True):
     input: str | list[Item] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None

@@ -1,0 +1,172 @@
+"""The one way from any protocol's messages and tools to a `Conversation`.
+
+Sharing it is what lets a conversation keep its cache when it moves to another protocol.
+"""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from strata.api.fields import CommonFields
+from strata.api.limits import MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOOLS, check_count
+from strata.api.turn_ids import turn_id_in
+from strata.errors import InvalidRequestError
+from strata.request import Conversation, Message, Role, Tool, ToolCall
+
+logger = logging.getLogger(__name__)
+
+_ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user"}
+_MEDIA = {
+    "image": "image",
+    "image_url": "image",
+    "input_image": "image",
+    "input_audio": "audio",
+    "document": "file",
+    "file": "file",
+    "input_file": "file",
+}
+
+
+class Part(Struct, kw_only=True, gc=False):
+    """One block of a message's content. Media fields are never decoded."""
+
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+
+Content = str | list[Part | str] | None
+
+
+@dataclass(slots=True)
+class AssistantTurn:
+    source: str
+    texts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+    # Signatures and item ids, whoever made them.
+    marks: list[str | None] = field(default_factory=list)
+
+    def message(self) -> Message:
+        turn_ids = dict.fromkeys(filter(None, map(turn_id_in, self.marks))) if self.marks else ()
+        return Message(
+            "assistant",
+            "".join(self.texts),
+            "".join(self.reasoning),
+            tuple(self.calls),
+            tuple(turn_ids),
+            source=self.source,
+        )
+
+
+class ConversationBuilder:
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.tools: dict[str, Tool] = {}
+        self._revealed: set[str] = set()
+        self._omitted: set[str] = set()
+        self._dropped_tools: set[str] = set()
+
+    def part_text(self, part: Part | str) -> str:
+        if isinstance(part, str):
+            return part
+        if part.text is not None:
+            return part.text
+        if part.refusal is not None:
+            return part.refusal
+        if part.type.endswith("text"):
+            return ""
+        kind = _MEDIA.get(part.type, "content")
+        self._omitted.add(kind)
+        return f"[{kind} omitted: this model reads text only]"
+
+    def text(self, content: str | Iterable[Part | str] | None, separator: str = "\n\n") -> str:
+        if content is None or isinstance(content, str):
+            return content or ""
+        return separator.join(filter(None, map(self.part_text, content)))
+
+    def add(self, role: str, text: str, source: str) -> None:
+        """Add a system, developer or user message."""
+        if role not in _ROLES:
+            raise InvalidRequestError(f"{source} has the unknown role {role[:40]!r}", source)
+        self.messages.append(Message(_ROLES[role], text, source=source))
+
+    def add_result(self, call_id: str, text: str, source: str, is_error: bool = False) -> None:
+        self.messages.append(
+            Message("tool", text, call_id=call_id, is_error=is_error, source=source)
+        )
+
+    def add_tool(
+        self,
+        name: str | None,
+        description: str | None,
+        parameters: dict[str, Any] | None,
+        strict: bool | None = None,
+        deferred: bool = False,
+    ) -> None:
+        if not name:
+            raise InvalidRequestError("a tool needs a name", "tools")
+        schema = parameters or {"type": "object", "properties": {}}
+        check_schema(schema, f"tools[{name[:100]}]")
+        self.tools[name] = Tool(name, description or "", schema, bool(strict), deferred)
+        if len(self.tools) > MAX_TOOLS:
+            raise InvalidRequestError(
+                f"there are more tools than the limit of {MAX_TOOLS}", "tools"
+            )
+
+    def reveal_tool(self, name: str) -> str:
+        """A deferred tool's definition, for the place where the client first refers to it."""
+        tool = self.tools.get(name)
+        if tool is None or not tool.deferred or name in self._revealed:
+            return f"Tool: {name}"
+        self._revealed.add(name)
+        definition = {"name": name, "description": tool.description, "parameters": tool.parameters}
+        # Sorted, so that a client which shuffles the schema's keys does not edit the message.
+        return f"Tool now available: {msgspec.json.encode(definition, order='sorted').decode()}"
+
+    def drop_tool(self, kind: str) -> None:
+        """Note a tool that the provider, not the client, would have had to run."""
+        self._dropped_tools.add(kind[:40])
+
+    def take_prefill(self) -> str:
+        """Remove a final assistant message without calls: the reply goes on from its text."""
+        if self.messages and self.messages[-1].role == "assistant" and not self.messages[-1].calls:
+            return self.messages.pop().text
+        return ""
+
+    def conversation(
+        self, fields: CommonFields, effort: Any, thinking: bool | None = None, prefill: str = ""
+    ) -> Conversation:
+        if self._omitted:
+            kinds = " and ".join(sorted(self._omitted))
+            logger.warning("this model reads text only: a note stands in for each %s", kinds)
+        if self._dropped_tools:
+            logger.warning("dropped hosted tools: %r", sorted(self._dropped_tools)[:10])
+        if effort == "none":
+            thinking, effort = False, None
+        return Conversation(
+            tuple(self.messages),
+            tuple(self.tools.values()),
+            thinking=thinking,
+            effort=None if effort is None else str(effort),
+            template_options=fields.chat_template_kwargs or {},
+            prefill=prefill,
+        )
+
+
+def check_messages(messages: Sequence[object], param: str) -> None:
+    if not messages:
+        raise InvalidRequestError(f"{param} must not be empty", param)
+    check_count(messages, MAX_MESSAGES, "entries", param)
+
+
+def check_schema(schema: dict[str, Any], param: str) -> None:
+    check_count(msgspec.json.encode(schema), MAX_SCHEMA_BYTES, "bytes of schema", param)
+
+
+def json_text(value: Any) -> str:
+    return msgspec.json.encode(value).decode()

@@ -1,0 +1,103 @@
+"""Compiles what a request allows into a guide, with llguidance."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from strata.decoding.guides import GrammarGuide
+from strata.decoding.lexicon import Lexicon
+from strata.dialects.grammar.answer import Allowed, Shape, reply_grammar
+from strata.dialects.grammar.arguments import SchemaError
+from strata.dialects.grammar.rewrite import without_patterns
+from strata.errors import InvalidRequestError
+
+log = logging.getLogger(__name__)
+
+# Each value of an enum and each optional property is an item, and the default allows 2,000.
+_LIMITS = LLParserLimits(max_items_in_row=50_000)
+# llguidance lets no text match a token whose bytes start with this.
+_NEVER_TEXT = b"\xff"
+
+
+class _Pieces:
+    """The vocabulary as llguidance wants it. A dialect's markers count as text."""
+
+    bos_token_id = None
+
+    def __init__(self, lexicon: Lexicon) -> None:
+        vocabulary, markers = lexicon.vocabulary, lexicon.dialect.markers
+        self._lexicon = lexicon
+        self.eos_token_id = min(lexicon.end_tokens)
+        self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]
+        controls = {t for text, t in vocabulary.control_tokens.items() if text not in markers}
+        self._hidden = controls | lexicon.end_tokens
+        for token in self._hidden:
+            self.tokens[token] = _NEVER_TEXT + self.tokens[token]
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokenize text that the grammar forces, which may spell a control token."""
+        decoded = text.decode(errors="replace")
+        tokens = self._lexicon.tokenize(decoded)
+        if self._hidden.isdisjoint(tokens):
+            return tokens
+        return [token for char in decoded for token in self._lexicon.tokenize(char)]
+
+
+class Compiler:
+    """Safe to use from any thread. Builds nothing until a request needs it."""
+
+    def __init__(self, lexicon: Lexicon) -> None:
+        self.lexicon = lexicon
+        self._lock = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+
+    def guide(self, allowed: Allowed) -> GrammarGuide:
+        """Only a strict schema is refused. Another that cannot be held is loosened."""
+        try:
+            return self._compile(allowed)
+        except SchemaError:
+            tools = [self._held(t, "tools", lambda t: Allowed([t])) for t in allowed.tools]
+            answer = allowed.answer and self._held(
+                allowed.answer, "response_format", lambda shape: Allowed(answer=shape)
+            )
+        try:
+            return self._compile(replace(allowed, tools=tools, answer=answer))
+        except SchemaError as error:
+            message = f"the tools' schemas cannot be enforced together: {error}"
+            raise InvalidRequestError(message, "tools") from None
+
+    def _held(self, shape: Shape, param: str, alone: Callable[[Shape], Allowed]) -> Shape:
+        try:
+            self._compile(alone(shape))
+        except SchemaError as error:
+            problem = f"the schema of {shape.name!r} cannot be enforced: {error}"
+            if shape.strict:
+                raise InvalidRequestError(problem, param) from None
+        else:
+            return shape
+        looser = replace(shape, schema=without_patterns(shape.schema))
+        try:
+            self._compile(alone(looser))
+        except SchemaError:
+            log.warning("%s; any object is allowed instead", problem)
+            return Shape(shape.name, {"type": "object"})
+        log.warning("%s; its patterns are skipped", problem)
+        return looser
+
+    def _compile(self, allowed: Allowed) -> GrammarGuide:
+        """Anew for each request: copies of a matcher share a lexer, and fail when it does."""
+        tokenizer = self._shared_tokenizer()
+        grammar = reply_grammar(self.lexicon.dialect, allowed)
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+        if matcher.is_error():
+            raise SchemaError(matcher.get_error().partition("\n")[0][:200])
+        return GrammarGuide(matcher, tokenizer, self.lexicon)
+
+    def _shared_tokenizer(self) -> LLTokenizer:
+        with self._lock:
+            if self._tokenizer is None:
+                self._tokenizer = LLTokenizer(TokenizerWrapper(_Pieces(self.lexicon)))
+            return self._tokenizer

@@ -1,0 +1,111 @@
+"""Reads a request's demands into the rules of one turn."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from strata.decoding.compiler import Compiler
+from strata.decoding.guides import GrammarGuide
+from strata.decoding.lexicon import Lexicon
+from strata.decoding.output import Output
+from strata.decoding.partial import PartialReply
+from strata.decoding.turn import Rules, Sampler, Turn
+from strata.dialects import Dialect
+from strata.dialects.dialect import Calls
+from strata.dialects.grammar.answer import Allowed, Shape
+from strata.dialects.parsing.parser import ReplyParser
+from strata.errors import InvalidRequestError
+from strata.events import Event
+from strata.request import Conversation, Request, Tool, ToolChoice
+from strata.settings import Settings
+from strata.tokens import Vocabulary
+
+# For a raw prompt, in whose continuation nothing is a marker.
+_PLAIN = Dialect("plain", Calls(opener="", head=""))
+
+
+class TurnFactory:
+    """Safe to use from any thread."""
+
+    def __init__(self, vocabulary: Vocabulary, dialect: Dialect, settings: Settings) -> None:
+        self._chat = Compiler(Lexicon(vocabulary, dialect))
+        self._raw = Compiler(Lexicon(vocabulary, _PLAIN))
+        self._default_budget = settings.reasoning_budget
+
+    def create(
+        self,
+        request: Request,
+        *,
+        tools: Sequence[Tool],
+        opening: str,
+        max_tokens: int,
+        sampler: Sampler,
+        emit: Callable[[Event], None],
+    ) -> Turn:
+        """`opening` is the generation prompt's text, with any prefill. May compile a grammar."""
+        prompt, choice = request.prompt, request.tool_choice
+        if isinstance(prompt, Conversation):
+            compiler, prefill = self._chat, prompt.prefill
+        else:
+            compiler, prefill, tools = self._raw, "", ()
+        lexicon = compiler.lexicon
+        callable_tools = _callable(tools, choice)
+        grammar = None
+        if allowed := _allowed(request, tools, callable_tools):
+            grammar = _after_prefill(compiler.guide(allowed), lexicon.dialect, prefill)
+        given = Output(request, emit)
+        parser = ReplyParser(
+            lexicon.dialect,
+            {tool.name: tool.parameters for tool in callable_tools},
+            given,
+            opening=opening,
+            prefilled=bool(prefill),
+            close_is_token=lexicon.close_token is not None,
+        )
+        budget = request.reasoning_budget_tokens
+        budget = self._default_budget if budget is None else budget
+        rules = Rules(
+            max_tokens=max_tokens,
+            budget_tokens=budget if budget >= 0 else None,
+            top_logprobs=request.top_logprobs,
+            grammar=grammar,
+            force_call=choice.mode == "required",
+            one_call=not choice.parallel,
+        )
+        return Turn(PartialReply(parser, given, lexicon), rules, lexicon, sampler, emit)
+
+
+def _callable(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
+    if choice.mode == "none":
+        return ()
+    if unknown := choice.names and set(choice.names) - {tool.name for tool in tools}:
+        message = f"tool_choice names {min(unknown)!r}, which is not among the tools"
+        raise InvalidRequestError(message, "tool_choice")
+    if choice.mode == "required" and not tools:
+        raise InvalidRequestError(
+            "tool_choice demands a call, but there are no tools", "tool_choice"
+        )
+    return [tool for tool in tools if tool.name in choice.names] if choice.names else tools
+
+
+def _allowed(request: Request, tools: Sequence[Tool], usable: Sequence[Tool]) -> Allowed | None:
+    """None for an ordinary request, which needs no grammar."""
+    choice, output = request.tool_choice, request.output
+    if choice.mode == "required":
+        shapes = [Shape(tool.name, tool.parameters, tool.strict) for tool in usable]
+        # A choice of one tool by name asks for exactly one call.
+        return Allowed(shapes, choice.parallel and len(choice.names) != 1)
+    if output is None and len(usable) == len(tools) and not any(tool.strict for tool in tools):
+        return None
+    shapes = [Shape(t.name, t.parameters if t.strict else {}, t.strict) for t in usable]
+    allowed = Allowed(shapes, choice.parallel, text=output is None)
+    if output is None:
+        return allowed
+    return replace(allowed, answer=Shape(output.name, output.schema, output.strict))
+
+
+def _after_prefill(grammar: GrammarGuide, dialect: Dialect, prefill: str) -> GrammarGuide:
+    """A prefill that the grammar cannot have begun with stands before what it holds."""
+    if not prefill:
+        return grammar
+    header = dialect.text_header
+    return grammar.after(header + prefill) or grammar.after(header) or grammar

@@ -1,0 +1,82 @@
+"""Guides say which tokens may come next."""
+
+from typing import Protocol
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from strata.decoding.lexicon import Lexicon, Mask
+from strata.errors import EngineError
+
+
+class Guide(Protocol):
+    @property
+    def is_complete(self) -> bool:
+        """Whether the turn may end here."""
+
+    def allows(self, token: int) -> bool:
+        """For a token that does not end the turn. Much cheaper than `mask`."""
+
+    def mask(self) -> Mask: ...
+
+    def accept(self, token: int) -> None: ...
+
+
+class GrammarGuide:
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, lexicon: Lexicon) -> None:
+        self._matcher = matcher
+        self._tokenizer = tokenizer
+        self._lexicon = lexicon
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_accepting()
+
+    def after(self, text: str) -> "GrammarGuide | None":
+        """A copy that has read `text`, or None if the grammar does not allow it."""
+        matcher = self._matcher.deep_copy()
+        tokens = self._tokenizer.greedy_tokenize(text)
+        if matcher.try_consume_tokens(tokens) < len(tokens):
+            return None
+        return GrammarGuide(matcher, self._tokenizer, self._lexicon)
+
+    def allows(self, token: int) -> bool:
+        return self._matcher.validate_tokens([token]) == 1
+
+    def mask(self) -> Mask:
+        allowed: Mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
+        self._check()
+        allowed[list(self._lexicon.end_tokens)] = self.is_complete
+        return allowed
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().partition("\n")[0]
+            raise EngineError(f"the reply could not be held to its schema: {reason}")
+
+
+class ClosingGuide:
+    """Allows only some last words, and then the end of the turn."""
+
+    def __init__(self, text: str, lexicon: Lexicon) -> None:
+        self._left = text.encode()
+        self._lexicon = lexicon
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._left
+
+    def allows(self, token: int) -> bool:
+        piece = self._lexicon.piece(token)
+        return bool(piece) and self._left.startswith(piece)
+
+    def mask(self) -> Mask:
+        tokens = self._lexicon.tokenize(self._left.decode(errors="ignore"))
+        return self._lexicon.mask(tokens[0]) if tokens else self._lexicon.end_mask
+
+    def accept(self, token: int) -> None:
+        self._left = self._left[len(self._lexicon.piece(token)) :]

@@ -1,0 +1,40 @@
+"""A dialect's markers as one vocabulary's tokens."""
+
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.dialects import Dialect
+from strata.tokens import Vocabulary
+
+Mask = NDArray[np.bool_]
+
+
+class Lexicon:
+    def __init__(self, vocabulary: Vocabulary, dialect: Dialect) -> None:
+        self.vocabulary = vocabulary
+        self.dialect = dialect
+        self.piece = vocabulary.piece
+        specials = {**vocabulary.control_tokens, **vocabulary.user_defined_tokens}
+        self.close_token = specials.get(dialect.think_close)
+        # Some conversions do not mark these as ends, and the model would write the next message.
+        endings = set(dialect.turn_ends) - {dialect.message_end}
+        self.end_tokens = vocabulary.end_tokens | {specials[e] for e in endings if e in specials}
+        thinking = dialect.thinking
+        # A model that was trained to think has a token to start with.
+        self.can_open_thinking = thinking is not None and any(
+            thinking.open.startswith(marker) and marker in specials for marker in dialect.markers
+        )
+
+    @cached_property
+    def end_mask(self) -> Mask:
+        return self.mask(*self.end_tokens)
+
+    def mask(self, *tokens: int) -> Mask:
+        allowed = np.zeros(self.vocabulary.size, np.bool_)
+        allowed[list(tokens)] = True
+        return allowed
+
+    def tokenize(self, text: str) -> list[int]:
+        return list(self.vocabulary.tokenize(text, mid_text=True).tolist()) if text else []

@@ -1,0 +1,75 @@
+"""The reply so far: its tokens, and what they say."""
+
+from codecs import utf_8_decode
+
+from strata.decoding.lexicon import Lexicon
+from strata.decoding.output import Output, Sampled
+from strata.dialects.parsing.parser import CLOSE_TOKEN, Phase, ReplyParser
+from strata.events import StopReason
+
+
+class PartialReply:
+    def __init__(self, parser: ReplyParser, output: Output, lexicon: Lexicon) -> None:
+        self.parser = parser
+        self.output = output
+        self._lexicon = lexicon
+        self.ids: list[int] = []
+        self.reasoning_tokens = 0
+        self.reasoning_closed = False
+        # The reply's text for as long as it may yet open the thinking.
+        self.undecided_text = ""
+        self._has_end_token = False
+        self._partial = b""
+
+    @property
+    def at_whole_character(self) -> bool:
+        return not self._partial
+
+    def add(self, token: int) -> None:
+        self.ids.append(token)
+        parser, phase = self.parser, self.parser.phase
+        data = self._partial + self._lexicon.piece(token)
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        if phase is Phase.UNDECIDED:
+            self.undecided_text += text
+        elif phase is Phase.THINKING and token == self._lexicon.close_token:
+            text = text.removesuffix(self._lexicon.dialect.think_close) + CLOSE_TOKEN
+        parser.feed(text)
+        if parser.phase is Phase.THINKING:
+            if not (self._partial or parser.holds_text):
+                self.reasoning_tokens = len(self.ids)
+            return
+        self.output.send_arguments()
+        if phase is Phase.THINKING:
+            self.reasoning_tokens, self.reasoning_closed = len(self.ids), True
+
+    def add_end(self, token: int) -> None:
+        self.ids.append(token)
+        self._has_end_token = True
+        self.parser.feed(self._partial.decode(errors="replace"))
+
+    def finish(self, cut_reason: StopReason) -> Sampled:
+        """`cut_reason` is for a reply that neither the model nor a stop string ended."""
+        output, ended = self.output, self._has_end_token
+        self.parser.end(cut=not ended)
+        output.end_text()
+        reason = cut_reason
+        if output.stop_string is not None:
+            reason = "stop_string"
+        elif ended:
+            reason = "tool_calls" if output.calls else "end"
+        is_intact = self.parser.whole and not output.withheld
+        return Sampled(
+            reason=reason,
+            stop_string=output.stop_string,
+            ids=tuple(self.ids),
+            body_tokens=len(self.ids) - ended,
+            reasoning_tokens=self.reasoning_tokens,
+            reasoning_closed=self.reasoning_closed,
+            reasoning=output.reasoning,
+            texts=output.texts,
+            calls=tuple(output.calls),
+            call_labels=tuple(output.call_labels),
+            whole=reason in ("end", "tool_calls") and is_intact,
+        )

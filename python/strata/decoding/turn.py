@@ -1,0 +1,195 @@
+"""One reply, a row of logits at a time.
+
+Strata may add tokens of its own to the live reply: to close the thinking when its budget is spent
+or when the model ends its turn inside it, and to open a call that the request demands. They are
+evaluated like sampled ones, so nothing is read again.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from strata.decoding.guides import ClosingGuide, GrammarGuide, Guide
+from strata.decoding.lexicon import Lexicon, Mask
+from strata.decoding.logprobs import token_logprobs
+from strata.decoding.output import Sampled
+from strata.decoding.partial import PartialReply
+from strata.dialects.parsing.parser import Phase
+from strata.engine.job import Step
+from strata.events import Event, StopReason
+from strata.tokens import Logits
+
+WRAP_UP = "\n\nI have thought about this enough, and will act on what I have now."
+# How much white space may come before the thinking in a reply that is held to a grammar.
+_MAX_LEAD_CHARS = 2
+
+
+class Sampler(Protocol):
+    def sample(self, logits: Logits, allowed: Mask | None = None) -> int: ...
+
+    def accept(self, token: int) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    max_tokens: int
+    budget_tokens: int | None = None
+    top_logprobs: int | None = None
+    # Holds what follows the thinking.
+    grammar: GrammarGuide | None = None
+    force_call: bool = False
+    one_call: bool = False
+
+
+class Turn:
+    def __init__(
+        self,
+        reply: PartialReply,
+        rules: Rules,
+        lexicon: Lexicon,
+        sampler: Sampler,
+        emit: Callable[[Event], None],
+    ) -> None:
+        self._reply = reply
+        self._parser = reply.parser
+        self._rules = rules
+        self._lexicon = lexicon
+        self._dialect = lexicon.dialect
+        self._sampler = sampler
+        self._emit = emit
+        self._guide: Guide | None = None
+        self._queued: deque[int] = deque()
+        self._cut_reason: StopReason = "cancelled"
+        self._is_over = False
+        self._has_closed_thinking = False
+        self._live_end: int | None = None
+        self._sampled: Sampled | None = None
+        phase = self._parser.phase
+        may_open = phase is Phase.UNDECIDED and lexicon.can_open_thinking
+        self.may_think = may_open or phase is Phase.THINKING
+        if phase is Phase.ANSWERING:
+            self._begin_answer("")
+
+    def advance(self, logits: Logits) -> Step:
+        ids = self._reply.ids
+        start, self._live_end = len(ids), None
+        if not self._queued:
+            self._choose(logits)
+        # Each token's log-probabilities need a row of their own.
+        one_only = self._rules.top_logprobs is not None
+        while self._queued and not self._is_over and not (one_only and len(ids) > start):
+            self._take(self._queued.popleft(), logits)
+        if self._is_over:
+            return Step()
+        return Step(ids[start:], None if self._live_end is None else self._live_end - start)
+
+    def finish(self) -> Sampled:
+        """Flush what is held back. A reply that `advance` never ended was cancelled."""
+        if self._sampled is None:
+            self._sampled = self._reply.finish(self._cut_reason)
+        return self._sampled
+
+    def _choose(self, logits: Logits) -> None:
+        """Queue what comes next."""
+        phase, budget = self._parser.phase, self._rules.budget_tokens
+        is_spent = phase is Phase.THINKING and budget is not None and len(self._reply.ids) >= budget
+        if is_spent and self._reply.at_whole_character:
+            self._parser.interrupt()
+            self._close_thinking(WRAP_UP if budget else "")
+            return
+        token = self._sampler.sample(logits)
+        if phase is Phase.THINKING and token in self._lexicon.end_tokens:
+            if not self._parser.interrupt(self._may_stand):
+                self._close_thinking("")
+                return
+        elif phase is Phase.UNDECIDED and self._must_answer(token):
+            self._begin_answer(self._reply.undecided_text)
+            if self._queued:
+                return
+        self._queued.append(self._guided(token, logits, self._guide) if self._guide else token)
+
+    def _guided(self, token: int, logits: Logits, guide: Guide) -> int:
+        """Sampling again under the mask, only after a miss, gives the masked distribution."""
+        if guide.is_complete if token in self._lexicon.end_tokens else guide.allows(token):
+            return token
+        # A model that strays after its calls must not be pushed into one more.
+        is_done = self._reply.output.calls and guide.is_complete
+        return self._sampler.sample(logits, self._lexicon.end_mask if is_done else guide.mask())
+
+    def _take(self, token: int, logits: Logits) -> None:
+        reply, parser, rules = self._reply, self._parser, self._rules
+        if rules.top_logprobs is not None:
+            self._emit(token_logprobs(logits, token, rules.top_logprobs, self._lexicon.vocabulary))
+        if token in self._lexicon.end_tokens:
+            reply.add_end(token)
+            self._is_over = True
+            return
+        self._sampler.accept(token)
+        if self._guide:
+            self._guide.accept(token)
+        phase, held_call = parser.phase, parser.holds_call
+        reply.add(token)
+        if parser.holds_call and not held_call:
+            self._mark_live_end(len(reply.ids) - 1)
+        elif phase is Phase.THINKING and parser.phase is Phase.ANSWERING:
+            self._mark_live_end(len(reply.ids))
+            self._begin_answer(parser.after_thinking, self._after_close())
+        elif phase is Phase.UNDECIDED and parser.phase is Phase.THINKING:
+            self._guide = None
+        if rules.one_call and reply.output.calls and not self._guide:
+            closer, written = self._dialect.calls.closer, parser.after_call
+            left = closer.removeprefix(written) if closer.startswith(written) else ""
+            self._guide = ClosingGuide(left, self._lexicon)
+        if reply.output.stop_string is not None or len(reply.ids) >= rules.max_tokens:
+            self._cut_reason, self._is_over = "length", True
+
+    def _mark_live_end(self, position: int) -> None:
+        if self._live_end is None:
+            self._live_end = position
+
+    def _close_thinking(self, last_words: str) -> None:
+        assert self._dialect.thinking
+        self._has_closed_thinking = True
+        self._mark_live_end(len(self._reply.ids))
+        self._append(last_words + self._dialect.thinking.closing)
+
+    def _after_close(self) -> str:
+        """What the template writes after the closing marker, unless it is on its way."""
+        thinking = self._dialect.thinking
+        return thinking.after_close if thinking and not self._has_closed_thinking else ""
+
+    def _begin_answer(self, written: str, lead: str = "") -> None:
+        """Start holding the reply to its grammar. `written` is what it has after any thinking."""
+        grammar = self._rules.grammar
+        if grammar is None:
+            return
+        self._guide = grammar.after(written) or grammar
+        opening = self._dialect.calls.opening
+        if self._rules.force_call and opening.startswith(written.lstrip()):
+            self._append(("" if written else lead) + opening.removeprefix(written.lstrip()))
+
+    def _append(self, text: str) -> None:
+        self._queued.extend(self._lexicon.tokenize(text))
+
+    def _must_answer(self, token: int) -> bool:
+        """Whether a grammar takes over from here, in a reply that could have begun by thinking."""
+        return bool(self._rules.grammar) and not self._guide and not self._opens_thinking(token)
+
+    def _opens_thinking(self, token: int) -> bool:
+        thinking = self._dialect.thinking
+        if not thinking or not self._lexicon.can_open_thinking:
+            return False
+        text = self._reply.undecided_text + self._lexicon.piece(token).decode(errors="replace")
+        words = text.lstrip()
+        if len(text) - len(words) > _MAX_LEAD_CHARS or token in self._lexicon.end_tokens:
+            return False
+        is_marker_first = not words or words.startswith(self._dialect.markers)
+        return is_marker_first and thinking.open.startswith(words[: len(thinking.open)])
+
+    def _may_stand(self, calls: str) -> bool:
+        """Whether calls written inside the thinking, with no guide, are ones that it allows."""
+        if self._rules.grammar is None:
+            return True
+        guide = self._rules.grammar.after(calls.rstrip())
+        return guide is not None and guide.is_complete

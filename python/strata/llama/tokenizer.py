@@ -1,0 +1,59 @@
+"""A GGUF's tokenizer."""
+
+from collections.abc import Mapping
+from hashlib import blake2b
+from pathlib import Path
+
+import numpy as np
+
+from strata.llama.binding import TokenAttribute, Tokenizer
+from strata.tokens import Tokens, Vocabulary
+
+
+class GgufVocabulary:
+    """Has handles of its own, so a thread may still be tokenizing when the weights are freed."""
+
+    def __init__(self, path: Path) -> None:
+        self._tokenizer = tokenizer = Tokenizer(path)
+        self._mid_text = Tokenizer(path, space_prefix=False) if tokenizer.is_sentencepiece else None
+        self._pieces = tokenizer.pieces()
+        self._attributes = tokenizer.attributes()
+        self.size = tokenizer.size
+        self.end_tokens = tokenizer.end_tokens()
+        self.suppressed_tokens = tokenizer.suppressed_tokens()
+        self.leading_token = tokenizer.bos if tokenizer.adds_bos else None
+        self.bos_text, self.eos_text = self._text(tokenizer.bos), self._text(tokenizer.eos)
+        self.control_tokens = self._having(TokenAttribute.CONTROL | TokenAttribute.UNKNOWN)
+        self.user_defined_tokens = self._having(TokenAttribute.USER_DEFINED)
+
+        digest = blake2b(b"".join(self._pieces), digest_size=16)
+        digest.update(np.array([len(piece) for piece in self._pieces], np.int32).tobytes())
+        digest.update(self._attributes.tobytes())
+        self.fingerprint = digest.digest()
+
+    def tokenize(self, text: str, *, mid_text: bool = False) -> Tokens:
+        data = text.encode(errors="replace")
+        if not mid_text or self._mid_text is None:
+            return self._tokenizer.tokenize(data)
+        tokens = self._mid_text.tokenize(data)
+        special = TokenAttribute.CONTROL | TokenAttribute.UNKNOWN | TokenAttribute.USER_DEFINED
+        # SentencePiece also puts a space after each special token, and those must stay.
+        for index in np.flatnonzero(self._attributes[tokens] & special):
+            if (offset := data.find(self._pieces[tokens[index]])) >= 0:
+                return np.concatenate([tokens[:index], self._tokenizer.tokenize(data[offset:])])
+        return tokens
+
+    def piece(self, token: int) -> bytes:
+        return self._pieces[token]
+
+    def _text(self, token: int | None) -> str:
+        return "" if token is None else self._pieces[token].decode(errors="replace")
+
+    def _having(self, attributes: TokenAttribute) -> Mapping[str, int]:
+        tokens = np.flatnonzero(self._attributes & attributes).tolist()
+        return {text: token for token in tokens if (text := self._text(token))}
+
+
+def load_vocabulary(path: Path) -> Vocabulary:
+    """Load a GGUF's tokenizer without its weights."""
+    return GgufVocabulary(path)

@@ -1,0 +1,163 @@
+"""Converts a Llama checkpoint to GGUF, holding one tensor in memory at a time."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Quant
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from strata.errors import StartupError
+from strata.models.convert.config import (
+    CannotConvertError,
+    Config,
+    llama3_rope_divisors,
+    read_config,
+    read_generation,
+    write_config,
+)
+from strata.models.convert.safetensors import StoredTensor, list_tensors
+from strata.models.convert.tokenizer import write_tokenizer
+from strata.models.names import safetensors_weights
+
+log = logging.getLogger(__name__)
+
+FILE_TYPES = {Quant.F16: gguf.LlamaFileType.MOSTLY_F16, Quant.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0}
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A tensor that the architecture calls for."""
+
+    source: str
+    name: str
+    shape: tuple[int, ...]
+    # Set for the rows that RoPE rotates.
+    rotary_heads: int | None = None
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    shape: tuple[int, ...]
+    read: Callable[[], NDArray[np.float32]]
+
+    def stored_as(self, wanted: Quant) -> Quant:
+        if len(self.shape) == 1:
+            return Quant.F32
+        block_size, _ = gguf.GGML_QUANT_SIZES[wanted]
+        return wanted if self.shape[-1] % block_size == 0 else Quant.F16
+
+
+def output_type(quant: str | None) -> Quant:
+    for kind in FILE_TYPES:
+        if kind.name == (quant or "F16").upper():
+            return kind
+    raise StartupError(f"safetensors can be converted to F16 or Q8_0, not to {quant}")
+
+
+def convert(folder: Path, target: Path, quant: Quant) -> None:
+    """`target` appears whole or not at all."""
+    try:
+        config = read_config(folder)
+        tensors = _plan(folder, config)
+        log.info("converting to %s, once", target)
+        # The cache folder holds conversations too, and this may be what first makes it.
+        target.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        target.parent.mkdir(exist_ok=True)
+        with TemporaryDirectory(dir=target.parent) as scratch:
+            unfinished = Path(scratch) / target.name
+            with closing(gguf.GGUFWriter(unfinished, "llama")) as writer:
+                generation = read_generation(folder)
+                writer.add_name(target.stem)
+                write_config(writer, config, generation)
+                write_tokenizer(writer, folder, config, generation)
+                _write_tensors(writer, tensors, quant)
+            unfinished.replace(target)
+    except OSError as error:
+        raise StartupError(f"cannot convert {folder} to {target}: {error}") from error
+
+
+def _plan(folder: Path, config: Config) -> list[_Tensor]:
+    files = safetensors_weights([path.name for path in folder.iterdir()])
+    if not files:
+        raise CannotConvertError("model.safetensors, or one of its shards, is missing")
+    stored = {name: t for file in files for name, t in list_tensors(folder / file).items()}
+    tensors = []
+    for slot in _slots(config):
+        tensor = stored.pop(slot.source, None)
+        if tensor is None or tensor.shape != slot.shape:
+            raise CannotConvertError(f"{slot.source} is missing, or not of shape {slot.shape}")
+        tensors.append(_Tensor(slot.name, slot.shape, partial(_read, tensor, slot.rotary_heads)))
+    for name in stored:
+        # Tied output weights and RoPE's table are sometimes saved, though both are derived.
+        if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):
+            raise CannotConvertError(f"{name} is no part of the Llama architecture")
+    if config.rope.kind == "llama3":
+        divisors = llama3_rope_divisors(config)
+        tensors.append(_Tensor("rope_freqs.weight", divisors.shape, lambda: divisors))
+    return tensors
+
+
+def _slots(config: Config) -> Iterator[_Slot]:
+    width, inner = config.hidden_size, config.intermediate_size
+    heads, kv_heads, head_size = config.num_attention_heads, config.kv_heads, config.head_size
+    projections = [
+        _Slot("self_attn.q_proj", "attn_q", (heads * head_size, width), heads),
+        _Slot("self_attn.k_proj", "attn_k", (kv_heads * head_size, width), kv_heads),
+        _Slot("self_attn.v_proj", "attn_v", (kv_heads * head_size, width)),
+        _Slot("self_attn.o_proj", "attn_output", (width, heads * head_size)),
+        _Slot("mlp.gate_proj", "ffn_gate", (inner, width)),
+        _Slot("mlp.up_proj", "ffn_up", (inner, width)),
+        _Slot("mlp.down_proj", "ffn_down", (width, inner)),
+    ]
+    yield _Slot("model.embed_tokens.weight", "token_embd.weight", (config.vocab_size, width))
+    for layer in range(config.num_hidden_layers):
+        source, block = f"model.layers.{layer}", f"blk.{layer}"
+        yield _Slot(f"{source}.input_layernorm.weight", f"{block}.attn_norm.weight", (width,))
+        yield _Slot(
+            f"{source}.post_attention_layernorm.weight", f"{block}.ffn_norm.weight", (width,)
+        )
+        for p in projections:
+            at, name = f"{source}.{p.source}", f"{block}.{p.name}"
+            yield _Slot(f"{at}.weight", f"{name}.weight", p.shape, p.rotary_heads)
+            if config.mlp_bias if p.source.startswith("mlp") else config.attention_bias:
+                yield _Slot(f"{at}.bias", f"{name}.bias", p.shape[:1], p.rotary_heads)
+    yield _Slot("model.norm.weight", "output_norm.weight", (width,))
+    if not config.tie_word_embeddings:
+        yield _Slot("lm_head.weight", "output.weight", (config.vocab_size, width))
+
+
+def _read(tensor: StoredTensor, rotary_heads: int | None) -> NDArray[np.float32]:
+    values = tensor.read()
+    if rotary_heads is None:
+        return values
+    # Transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours.
+    halves = values.reshape(rotary_heads, 2, -1, *values.shape[1:])
+    return halves.swapaxes(1, 2).reshape(values.shape)
+
+
+def _write_tensors(writer: gguf.GGUFWriter, tensors: list[_Tensor], quant: Quant) -> None:
+    writer.add_file_type(FILE_TYPES[quant])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    for tensor in tensors:
+        kind = tensor.stored_as(quant)
+        byte_shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
+        writer.add_tensor_info(tensor.name, byte_shape, np.dtype(np.uint8), prod(byte_shape), kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for tensor in tqdm(tensors, desc="converting", unit="tensor", leave=False, disable=None):
+        values, kind = tensor.read(), tensor.stored_as(quant)
+        largest = np.finfo(np.float32 if kind == Quant.F32 else np.float16).max
+        if not np.abs(values).max() <= largest:
+            raise CannotConvertError(f"{tensor.name} has values that {kind.name} cannot hold")
+        writer.write_tensor_data(gguf.quantize(values, kind))

@@ -1,0 +1,121 @@
+"""What a client asks for, in no protocol's terms."""
+
+from hashlib import blake2b
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+    # Callable, but not listed at the top of the prompt: a message carries its definition.
+    deferred: bool = False
+
+
+class ToolCall(Struct, frozen=True, gc=False):
+    id: str
+    name: str
+    # JSON text. A past call's may be broken.
+    arguments: str
+
+
+class Message(Struct, frozen=True, gc=False):
+    role: Role
+    text: str = ""
+    # Assistant turns only. `turn_ids` are the ids of turns, as found in signatures and item ids.
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    turn_ids: tuple[str, ...] = ()
+    # Tool results only.
+    call_id: str = ""
+    is_error: bool = False
+    # Where the request had it, such as `messages[7]`, for explanations and errors.
+    source: str = ""
+
+
+class Conversation(Struct, frozen=True):
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    # None leaves these two to the template.
+    thinking: bool | None = None
+    effort: str | None = None
+    template_options: dict[str, Any] = {}
+    # Text that the reply goes on from. The reply's events leave it out.
+    prefill: str = ""
+    # A compaction request: it lists no tools, but its history keeps those it was made under.
+    inherits_tools: bool = False
+
+
+class RawPrompt(Struct, frozen=True):
+    """Text or token ids that go to the model as they are, without a template."""
+
+    content: str | tuple[int, ...]
+
+
+class Sampling(Struct, frozen=True):
+    """None stands for the model's own recommendation, or else llama.cpp's default."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    logit_bias: dict[int, float] = {}
+
+
+class ToolChoice(Struct, frozen=True):
+    mode: Literal["auto", "none", "required"] = "auto"
+    # The tools that may be called; empty for all of them.
+    names: tuple[str, ...] = ()
+    parallel: bool = True
+
+
+class JsonOutput(Struct, frozen=True):
+    """The reply's text must be JSON of this schema."""
+
+    schema: dict[str, Any]
+    name: str = "response"
+    strict: bool = False
+
+
+class Scope(Struct, frozen=True):
+    """Whose request it is. Nothing cached, recorded or listed crosses from one scope to another."""
+
+    # A digest of the API key; empty on a server without keys.
+    owner: str = ""
+    salt: str = ""
+
+    @property
+    def key(self) -> bytes:
+        """Sixteen bytes that name this scope in stores."""
+        return blake2b(f"{self.owner}\0{self.salt}".encode(), digest_size=16).digest()
+
+
+class Request(Struct, frozen=True):
+    prompt: Conversation | RawPrompt
+    scope: Scope = Scope()
+    # The route's short name, for logs and metrics.
+    route: str = ""
+    sampling: Sampling = Sampling()
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    output: JsonOutput | None = None
+    # None for the server's own budget; negative for none at all.
+    reasoning_budget_tokens: int | None = None
+    # None for no log-probabilities; otherwise how many alternatives go with each token.
+    top_logprobs: int | None = None
+    # False for a one-off, which saves no state.
+    save_state: bool = True
+    # What the ids of this reply's calls start with.
+    call_id_prefix: str = "call_"

@@ -1,0 +1,87 @@
+"""One request on the engine's thread: from its place in the queue to its last event."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from strata.decoding import Sampled, Turn
+from strata.engine import Reuse, Step
+from strata.errors import EngineError, StrataError
+from strata.events import Finished, Report, Timings
+from strata.monitor import Monitor
+from strata.service.stream import EventStream
+from strata.tokens import Logits, Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What a kind of prompt, raw or conversation, brings to a generation."""
+
+    tokens: Tokens
+    report: Callable[[Reuse], Report]
+    remember: Callable[[Sampled], None]
+
+
+class Generation:
+    """The driver of one request's job."""
+
+    def __init__(self, plan: Plan, turn: Turn, reply: EventStream, monitor: Monitor) -> None:
+        self._plan, self._turn, self._reply, self._monitor = plan, turn, reply, monitor
+        self.made_calls = False
+        self._report: Report | None = None
+        self._queued_at = self._started_at = time.perf_counter()
+        self._first_token_at: float | None = None
+
+    def started(self, reuse: Reuse) -> None:
+        self._started_at = time.perf_counter()
+        self._report = self._plan.report(reuse)
+        self._monitor.started(self._reply.id, self._report)
+
+    def progressed(self, position: int) -> None:
+        self._monitor.progressed(self._reply.id, position)
+
+    def advance(self, logits: Logits) -> Step:
+        if self._first_token_at is None:
+            self._first_token_at = time.perf_counter()
+        return self._turn.advance(logits)
+
+    def ended(self, error: StrataError | None) -> None:
+        if error is not None:
+            self._fail(error)
+        elif self._report is None or self._first_token_at is None:
+            self._monitor.cancelled(self._reply.id)
+            self._reply.put(StrataError("cancelled before the first token"))
+        else:
+            try:
+                self._finish(self._report, self._first_token_at)
+            except Exception:
+                # The client must not be left waiting, whatever went wrong.
+                self._fail(EngineError("the reply could not be finished"))
+                raise
+
+    def _fail(self, error: StrataError) -> None:
+        self._monitor.failed(self._reply.id, str(error))
+        self._reply.put(error)
+
+    def _finish(self, report: Report, first_token_at: float) -> None:
+        sampled = self._turn.finish()
+        self.made_calls = bool(sampled.calls)
+        timings = Timings(
+            queue_seconds=self._started_at - self._queued_at,
+            read_seconds=first_token_at - self._started_at,
+            reply_seconds=time.perf_counter() - first_token_at,
+            first_token_seconds=first_token_at - self._queued_at,
+        )
+        # Before the client hears of the end, so that its next request finds the record.
+        self._plan.remember(sampled)
+        finished = Finished(
+            sampled.reason,
+            sampled.stop_string,
+            report,
+            timings,
+            self._plan.tokens,
+            sampled.ids,
+            sampled.reasoning_tokens,
+        )
+        self._monitor.finished(self._reply.id, finished, [call.name for call in sampled.calls])
+        self._reply.put(finished)

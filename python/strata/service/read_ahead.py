@@ -1,0 +1,86 @@
+"""Read, while the user reads the answer, the history as the next user turn will have it."""
+
+import logging
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from cachetools import LRUCache
+
+from strata.engine import Engine, Job, Reuse, Step
+from strata.errors import StrataError
+from strata.monitor import Monitor
+from strata.prompt import Frontier, Prompt, PromptBuilder
+from strata.request import Scope
+from strata.tokens import Logits
+
+log = logging.getLogger(__name__)
+
+
+class _Reading:
+    """The driver of one read-ahead, which counts its tokens."""
+
+    made_calls = False
+
+    def __init__(self, monitor: Monitor, scope: Scope) -> None:
+        self._monitor, self._scope = monitor, scope
+        self._started_at = 0.0
+        self.start = self.position = 0
+
+    def started(self, reuse: Reuse) -> None:
+        self.start = self.position = reuse.cached_tokens
+        self._started_at = time.monotonic()
+
+    def progressed(self, position: int) -> None:
+        self.position = max(self.position, position)
+
+    def advance(self, logits: Logits) -> Step:
+        return Step()
+
+    def ended(self, error: StrataError | None) -> None:
+        if self.position > self.start:
+            seconds = time.monotonic() - self._started_at
+            self._monitor.read_ahead(self._scope, self.position - self.start, seconds)
+
+
+class ReadAhead:
+    def __init__(self, builder: PromptBuilder, engine: Engine, monitor: Monitor) -> None:
+        self._builder, self._engine, self._monitor = builder, engine, monitor
+        # Rendering a whole history takes too long for the engine's thread.
+        self._renderer = ThreadPoolExecutor(1, "strata-read-ahead")
+        self._readings: LRUCache[str, _Reading] = LRUCache(1024)
+        self._lock = threading.Lock()
+
+    def after(self, prompt: Prompt, answer: Frontier, scope: Scope) -> None:
+        if self._builder.will_rewrite(prompt):
+            # The renderer refuses work once the server is stopping.
+            with suppress(RuntimeError):
+                self._renderer.submit(self._submit, prompt, answer, scope)
+
+    def tokens_used(self, prompt: Prompt, cached_tokens: int) -> int:
+        """How many of a request's cached tokens were read ahead for it."""
+        base = prompt.history.base()
+        with self._lock:
+            reading = self._readings.pop(base.frontier.id, None) if base else None
+        return max(min(reading.position, cached_tokens) - reading.start, 0) if reading else 0
+
+    def wait_submitted(self) -> None:
+        self._renderer.submit(lambda: None).result()
+
+    def close(self) -> None:
+        self._renderer.shutdown()
+
+    def _submit(self, prompt: Prompt, answer: Frontier, scope: Scope) -> None:
+        reading = _Reading(self._monitor, scope)
+        try:
+            tokens = self._builder.next_turn(prompt, answer)
+            if 0 < len(tokens) < self._builder.max_prompt_tokens:
+                with self._lock:
+                    self._readings[answer.id] = reading
+                job = Job(
+                    prompt.scope, tokens, reading, last_user_start=len(tokens), read_ahead=True
+                )
+                self._engine.submit(job)
+        except StrataError as error:
+            log.debug("no read-ahead: %s", error)

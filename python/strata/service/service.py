@@ -1,0 +1,140 @@
+"""The one path that every protocol takes: request, prompt, engine, events."""
+
+import asyncio
+import logging
+from contextlib import ExitStack
+from functools import partial
+
+from strata.decoding import Sampled, TurnFactory
+from strata.engine import Engine, Job, Reuse
+from strata.errors import ContextOverflowError, StrataError
+from strata.events import Report
+from strata.llama import Model
+from strata.monitor import Monitor
+from strata.prompt import Materials, Prompt, PromptBuilder, new_turn_id
+from strata.request import RawPrompt, Request
+from strata.service.explain import Expectation, Explainer
+from strata.service.generation import Generation, Plan
+from strata.service.read_ahead import ReadAhead
+from strata.service.stream import EventStream
+from strata.settings import Settings
+from strata.store import RecordStore
+from strata.template import load_format
+
+log = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(self, settings: Settings, monitor: Monitor) -> None:
+        self.settings, self.monitor = settings, monitor
+        self.model_name = settings.alias or settings.model.stem
+        self._reuse_off = settings.prompt_cache == 0 or settings.ckpt_reread
+        with ExitStack() as opened:
+            self.records = RecordStore(settings)
+            opened.callback(self.records.close)
+            self.model = Model(settings)
+            opened.callback(self.model.close)
+            self.context_tokens = self.model.context_tokens
+            vocabulary = self.model.vocabulary
+            chat_format = load_format(vocabulary, self.model.chat_template, settings)
+            log.info("dialect: %s", chat_format.dialect.name)
+            self.engine = Engine(self.model, settings)
+            opened.callback(self.engine.close)
+            materials = Materials(
+                vocabulary,
+                chat_format,
+                self.records,
+                keep_old_reasoning=settings.old_reasoning == "keep",
+                max_prompt_tokens=self.context_tokens - 1,
+            )
+            self._builder = PromptBuilder(materials, settings.frontiers)
+            self._explainer = Explainer(materials, settings.explain_text)
+            self._turns = TurnFactory(vocabulary, chat_format.dialect, settings)
+            self._read_ahead = ReadAhead(self._builder, self.engine, monitor)
+            opened.callback(self._read_ahead.close)
+            self._opened = opened.pop_all()
+
+    async def start(self, request: Request) -> EventStream:
+        """Queue a request. Whatever is wrong with it is raised here, before any stream starts."""
+        reply, job = await asyncio.to_thread(self._prepare, request, asyncio.get_running_loop())
+        reply.cancel = partial(self.engine.cancel, job)
+        self.monitor.queued(reply.id, request.scope, request.route, reply.prompt_tokens)
+        try:
+            self.engine.submit(job)
+        except StrataError as error:
+            self.monitor.failed(reply.id, str(error))
+            raise
+        return reply
+
+    async def count_tokens(self, request: Request) -> int:
+        return await asyncio.to_thread(self._count, request)
+
+    def wait_idle(self) -> None:
+        """Block until every request and read-ahead has ended, and its state is kept."""
+        self.engine.wait_idle()
+        self._read_ahead.wait_submitted()
+        self.engine.wait_idle()
+
+    def close(self) -> None:
+        """Cancel what is running, and save the state."""
+        self._opened.close()
+
+    def _count(self, request: Request) -> int:
+        try:
+            if isinstance(request.prompt, RawPrompt):
+                return len(self._builder.raw(request.prompt))
+            prompt = self._builder.build(request.prompt, request.scope.key, dry_run=True)
+        except ContextOverflowError as error:
+            return error.prompt_tokens
+        return len(prompt.ids.tokens)
+
+    def _prepare(
+        self, request: Request, loop: asyncio.AbstractEventLoop
+    ) -> tuple[EventStream, Job]:
+        turn_id, scope = new_turn_id(), request.scope.key
+        prompt = None
+        if isinstance(request.prompt, RawPrompt):
+            tokens = self._builder.raw(request.prompt)
+            expectation = Expectation("raw", len(tokens))
+        else:
+            prompt = self._builder.build(request.prompt, scope)
+            tokens, expectation = prompt.ids.tokens, self._explainer.expect(prompt)
+        room = self.context_tokens - len(tokens)
+        if room < 1:
+            raise ContextOverflowError(len(tokens), self._builder.max_prompt_tokens)
+        reply = EventStream(turn_id, len(tokens), loop)
+        turn = self._turns.create(
+            request,
+            tools=prompt.tools if prompt else (),
+            opening=prompt.ids.opening if prompt else "",
+            max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
+            sampler=self.model.sampler(request.sampling),
+            emit=reply.put,
+        )
+        reply.may_think = turn.may_think
+        plan = Plan(
+            tokens,
+            partial(self._report, prompt, expectation),
+            partial(self._remember, request, prompt, turn_id),
+        )
+        job = Job(scope, tokens, Generation(plan, turn, reply, self.monitor))
+        job.save_state = request.save_state
+        if prompt is not None:
+            job.system_end, job.last_user_start = prompt.ids.system_end, prompt.ids.last_user_start
+        return reply, job
+
+    def _report(self, prompt: Prompt | None, expectation: Expectation, reuse: Reuse) -> Report:
+        ahead = self._read_ahead.tokens_used(prompt, reuse.cached_tokens) if prompt else 0
+        return expectation.report(reuse, self._reuse_off, ahead)
+
+    def _remember(self, request: Request, prompt: Prompt | None, id: str, sampled: Sampled) -> None:
+        if prompt is None or isinstance(request.prompt, RawPrompt):
+            return
+        frontier = self._builder.remember(prompt, id, sampled)
+        self._explainer.note(prompt, frontier)
+        # After a compaction the client starts a new history.
+        goes_on = request.save_state and not request.prompt.inherits_tools
+        # The user speaks after an answer or a disconnect. A length stop is often retried.
+        users_turn = not sampled.calls and sampled.reason != "length"
+        if goes_on and users_turn and self.settings.read_ahead and not self._reuse_off:
+            self._read_ahead.after(prompt, frontier, request.scope)

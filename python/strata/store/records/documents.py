@@ -1,0 +1,83 @@
+"""Named byte strings, such as stored responses, under a size bound."""
+
+import logging
+from dataclasses import dataclass
+
+from strata._core import Forest
+from strata.store.records.database import Database, DocumentRow
+
+log = logging.getLogger(__name__)
+
+# Index entries and object headers, so that the bound also holds for many small documents.
+_OVERHEAD_BYTES = 512
+
+
+@dataclass(slots=True)
+class _Held:
+    key: int
+    row: DocumentRow
+
+
+class Documents:
+    """The caller locks."""
+
+    def __init__(self, database: Database, rows: list[DocumentRow], bound_bytes: int) -> None:
+        self._database = database
+        self._bound_bytes = bound_bytes
+        self._order = Forest()
+        self._by_name: dict[tuple[bytes, str], _Held] = {}
+        self._by_key: dict[int, _Held] = {}
+        for row in rows:
+            self._hold(row)
+        self._shrink()
+
+    def put(self, row: DocumentRow) -> None:
+        held = self._by_name.get((row.scope, row.name))
+        if held is None:
+            self._hold(row)
+            self._database.put_document(row)
+        else:
+            self._order.touch(held.key)
+            if held.row.body != row.body:
+                # It keeps its first parent, which rules out cycles.
+                held.row = held.row._replace(body=row.body)
+                self._order.resize(held.key, len(row.body) + _OVERHEAD_BYTES)
+                self._database.put_document(held.row)
+        self._shrink()
+
+    def get(self, scope: bytes, name: str) -> bytes | None:
+        held = self._by_name.get((scope, name))
+        if held is None:
+            return None
+        self._order.touch(held.key)
+        return held.row.body
+
+    def delete(self, scope: bytes, name: str) -> bool:
+        held = self._by_name.get((scope, name))
+        found = held is not None
+        while held is not None:
+            self._remove(held)
+            parent = self._by_name.get((scope, held.row.parent or ""))
+            held = parent if parent and self._order.is_leaf(parent.key) else None
+        return found
+
+    def _remove(self, held: _Held) -> None:
+        del self._by_name[held.row.scope, held.row.name], self._by_key[held.key]
+        self._order.remove(held.key)
+        self._database.delete_document(held.row.scope, held.row.name)
+
+    def _hold(self, row: DocumentRow) -> None:
+        parent = None if row.parent is None else self._by_name.get((row.scope, row.parent))
+        key = self._order.insert(parent.key if parent else None, len(row.body) + _OVERHEAD_BYTES)
+        self._by_key[key] = self._by_name[row.scope, row.name] = _Held(key, row)
+
+    def _shrink(self) -> None:
+        evicted = 0
+        while self._order.size_bytes() > self._bound_bytes:
+            key = self._order.oldest_leaf()
+            if key is None:
+                break
+            self._remove(self._by_key[key])
+            evicted += 1
+        if evicted:
+            log.info("evicted the %d least recently used stored documents", evicted)

@@ -1,0 +1,110 @@
+"""The files of one fingerprint, and the room that other fingerprints' files take beside them."""
+
+import contextlib
+import logging
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from xxhash import xxh3_128_digest
+
+from strata.store.folders import STATE_FOLDER, FolderLock, make_private_folder
+from strata.store.state import file as state_file
+from strata.store.state.file import Header
+from strata.store.state.values import Body, Layout
+
+log = logging.getLogger(__name__)
+
+# The user chooses the cache folder, so nothing is counted or deleted that Strata did not name.
+_OWN_FILE = re.compile(r"[0-9a-f]{32}-[a-z]+/[0-9a-f]{32}\.[a-z]+")
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class ListedFile:
+    modified_ns: int
+    path: Path
+    size_bytes: int
+
+
+def list_files(root: Path) -> Iterator[ListedFile]:
+    """The files in every fingerprint's folder. One that vanishes meanwhile is left out."""
+    for path in root.glob("*/*"):
+        if _OWN_FILE.fullmatch(f"{path.parent.name}/{path.name}"):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                yield ListedFile(status.st_mtime_ns, path, status.st_size)
+
+
+class StateFolder:
+    """Raises OSError if the folder cannot be made, or another process keeps state in it."""
+
+    def __init__(self, cache_dir: Path, layout: Layout, fingerprint: bytes) -> None:
+        self.fingerprint = xxh3_128_digest(fingerprint)
+        root = cache_dir / STATE_FOLDER
+        make_private_folder(cache_dir)
+        make_private_folder(root)
+        self._lock = FolderLock(root)
+        self.path = root / f"{self.fingerprint.hex()}-{layout.value}"
+        files = sorted(list_files(root))
+        self._found = [file.path for file in files if file.path.parent == self.path]
+        self._foreign = deque(self._order_foreign(files))
+        self.foreign_bytes = sum(file.size_bytes for file in self._foreign)
+
+    def _order_foreign(self, files: list[ListedFile]) -> list[ListedFile]:
+        """Longest unused folder first, and in it the newest file first.
+
+        A file is newer than the layers that it rests on, so what is left stays usable.
+        """
+        last_used = {file.path.parent: file.modified_ns for file in files}
+        foreign = [file for file in reversed(files) if file.path.parent != self.path]
+        return sorted(foreign, key=lambda file: last_used[file.path.parent])
+
+    def take_headers(self) -> list[Header]:
+        """The sound files found at start-up, oldest first. The others are deleted."""
+        headers = []
+        for path in self._found:
+            try:
+                headers.append(state_file.read_header(path, self.fingerprint))
+            except OSError as error:
+                log.warning("dropped the state file %s: %s", path.name, error)
+                _delete(path)
+        self._found = []
+        return headers
+
+    def write(self, header: Header, body: Body) -> None:
+        # Every time, since the user may delete the cache under a running server.
+        for folder in (self.path.parent.parent, self.path.parent, self.path):
+            make_private_folder(folder)
+        state_file.write(self._path_of(header.name), header, body)
+
+    def read(self, name: bytes) -> Body:
+        return state_file.read_body(self._path_of(name), self.fingerprint)
+
+    def delete(self, name: bytes) -> None:
+        _delete(self._path_of(name))
+
+    def delete_foreign_file(self) -> bool:
+        """False if there is none left."""
+        if not self._foreign:
+            return False
+        file = self._foreign.popleft()
+        self.foreign_bytes -= file.size_bytes
+        _delete(file.path)
+        with contextlib.suppress(OSError):
+            file.path.parent.rmdir()
+        return True
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def _path_of(self, name: bytes) -> Path:
+        return self.path / state_file.file_name(name)
+
+
+def _delete(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        log.debug("cannot delete %s: %s", path, error)

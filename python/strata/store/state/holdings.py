@@ -1,0 +1,167 @@
+"""The bytes behind the core's items, in RAM and on disk.
+
+Invariants: every item of the index has one entry; an entry has a body in RAM, a file, or both;
+the index's sizes say which. The caller holds the store's lock.
+"""
+
+import logging
+import secrets
+from dataclasses import dataclass
+
+import numpy as np
+
+from strata._core import Budget, StateIndex
+from strata.store.state.file import NAME_BYTES, Header
+from strata.store.state.folder import StateFolder
+from strata.store.state.values import Body, Layout
+from strata.tokens import packed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Entry:
+    # Random, so that a name stands for one path of tokens for ever.
+    name: bytes
+    scope: bytes
+    has_logits: bool
+    body: Body | None = None
+    has_file: bool = False
+
+
+class Holdings:
+    def __init__(self, layout: Layout, folder: StateFolder | None, disk_budget_bytes: int) -> None:
+        self.index = StateIndex(layout is not Layout.WHOLE, layout is not Layout.LAYERS)
+        self.entries: dict[int, Entry] = {}
+        self.folder = folder
+        self.disk_budget_bytes = disk_budget_bytes
+        self.evictions = 0
+        # The item for which room is being made. It and its layers go last, from disk too.
+        self.incoming: int | None = None
+        if folder is not None:
+            self._recover(folder)
+            self._make_disk_room(folder)
+
+    @property
+    def disk_bytes(self) -> int:
+        foreign_bytes = 0 if self.folder is None else self.folder.foreign_bytes
+        return self.index.total(Budget.DISK_BYTES) + foreign_bytes
+
+    def hold(self, item: int, scope: bytes, body: Body) -> None:
+        name = secrets.token_bytes(NAME_BYTES)
+        self.entries[item] = Entry(name, scope, has_logits=body.logits is not None)
+        self.keep_in_ram(item, body)
+
+    def keep_in_ram(self, item: int, body: Body) -> None:
+        self.entries[item].body = body
+        self.index.set_ram_bytes(item, body.size_bytes)
+
+    def read(self, item: int) -> Body | None:
+        """The item's bytes. If its file fails, the item is dropped."""
+        entry = self.entries[item]
+        if entry.body is not None or self.folder is None:
+            return entry.body
+        try:
+            return self.folder.read(entry.name)
+        except OSError as error:
+            log.warning("dropped the state file %s: %s", entry.name.hex(), error)
+            self.drop(item)
+            return None
+
+    def drop(self, item: int) -> int:
+        """Forget the item and all that rests on it, and say how many that were."""
+        dropped = self.index.remove(item)
+        for each in dropped:
+            entry = self.entries.pop(each)
+            if entry.has_file and self.folder is not None:
+                self.folder.delete(entry.name)
+        return len(dropped)
+
+    def evict(self, item: int) -> None:
+        self.evictions += self.drop(item)
+
+    def release_ram(self, item: int) -> None:
+        entry = self.entries[item]
+        if entry.has_file:
+            entry.body = None
+            self.index.set_ram_bytes(item, None)
+        else:
+            self.evict(item)
+
+    def release_disk(self, item: int) -> None:
+        entry = self.entries[item]
+        if entry.body is None:
+            self.evict(item)
+            return
+        if entry.has_file and self.folder is not None:
+            self.folder.delete(entry.name)
+        entry.has_file = False
+        self.index.set_disk_bytes(item, None)
+
+    def reserve_file(self, item: int) -> Header | None:
+        """Make room for the item's file. None if it needs none, or is not worth the room."""
+        entry, place = self.entries.get(item), self.index.placement(item)
+        if self.folder is None or entry is None or place is None or entry.body is None:
+            return None
+        base = None if place.base is None else self.entries[place.base]
+        if entry.has_file or (base is not None and not base.has_file):
+            return None
+        header = Header(
+            fingerprint=self.folder.fingerprint,
+            name=entry.name,
+            is_checkpoint=place.is_checkpoint,
+            kinds=place.kinds,
+            scope=entry.scope,
+            base=None if base is None else base.name,
+            start=place.start,
+            tokens=place.tokens,
+            blob_bytes=entry.body.blob.nbytes,
+            logits_count=0 if entry.body.logits is None else len(entry.body.logits),
+        )
+        if header.file_bytes > self.disk_budget_bytes:
+            return None
+        self.index.set_disk_bytes(item, header.file_bytes)
+        return header if item not in self._make_disk_room(self.folder) else None
+
+    def _make_disk_room(self, folder: StateFolder) -> set[int]:
+        """Get within the budget, and return the items that lost their place on disk."""
+        released = set()
+        while self.disk_bytes > self.disk_budget_bytes:
+            if folder.delete_foreign_file():
+                continue
+            victim = self.index.victim(Budget.DISK_BYTES, self.incoming)
+            if victim is None:
+                break
+            self.release_disk(victim)
+            released.add(victim)
+        return released
+
+    def _recover(self, folder: StateFolder) -> None:
+        """Rebuild the trie from the files' headers. Bodies are read when they are needed."""
+        headers = folder.take_headers()
+        items: dict[bytes, int] = {}
+        for header in sorted(headers, key=lambda header: header.start):
+            item = self._attach(header, items)
+            if item is None:
+                folder.delete(header.name)
+                continue
+            items[header.name] = item
+            has_logits = header.logits_count > 0
+            self.entries[item] = Entry(header.name, header.scope, has_logits, has_file=True)
+            self.index.set_disk_bytes(item, header.file_bytes)
+        self.index.settle_forks()
+        # The files' ages stand in for the order of use.
+        for header in headers:
+            if header.name in items:
+                self.index.mark(items[header.name], header.kinds)
+
+    def _attach(self, header: Header, items: dict[bytes, int]) -> int | None:
+        tokens = packed(header.tokens)
+        if header.base is not None:
+            before = self.index.tokens(items[header.base]) if header.base in items else None
+            if before is None:
+                return None
+            tokens = np.concatenate([before[: header.start], tokens])
+        if header.is_checkpoint:
+            return self.index.add_checkpoint(header.scope, tokens, kinds=0)
+        return self.index.add_layer(header.scope, tokens, header.start)

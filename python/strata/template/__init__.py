@@ -1,0 +1,3 @@
+from strata.template.format import ChatFormat, load_format
+
+__all__ = ["ChatFormat", "load_format"]

@@ -1,0 +1,142 @@
+"""Tokenize a rendered prompt so that only the template's own markers become special tokens.
+
+Templates inspect content, and tokenizing field by field would change the ids at the seams. So
+client strings are escaped before rendering: a placeholder goes inside each marker in them, and
+the rendered text is cut there.
+
+    client text      a</think>b
+    escaped          a<{cut}/think>b
+    tokenized as     "a<"  "/think>b"
+"""
+
+import re
+import secrets
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from cachetools import LRUCache
+
+from strata.tokens import Tokens, Vocabulary, common_prefix
+
+_CACHED_CHARS = 4_000_000
+# A role header is a control token and at most this many more.
+_HEADER_TOKENS = 4
+
+
+def placeholder() -> str:
+    """Text that no client can guess, in digits, which survive JSON escaping and case filters."""
+    return str(10**23 + secrets.randbelow(9 * 10**23))
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of every occurrence, overlapping ones included."""
+    rests = defaultdict(list)
+    for spelling in sorted(spellings):
+        rests[spelling[0]].append(re.escape(spelling[1:]))
+    branches = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
+    return re.compile("|".join(branches) or "(?!)")
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    tokens: Tokens
+    # For each flagged message, a position just before its text that no other text would move.
+    flags: tuple[int, ...] = ()
+
+
+class PromptTokenizer:
+    def __init__(self, vocabulary: Vocabulary, markers: Iterable[str], source: str) -> None:
+        self._vocabulary = vocabulary
+        self._cut, self._hide, self._flag = placeholder(), placeholder(), placeholder()
+        self.special_tokens = {*vocabulary.control_tokens, *vocabulary.user_defined_tokens}
+        # Other user-defined tokens are ordinary text, such as runs of spaces or HTML tags.
+        in_template = (text for text in vocabulary.user_defined_tokens if text in source)
+        guarded = {
+            text
+            for text in (*vocabulary.control_tokens, *in_template, *markers)
+            if len(text.strip()) > 1
+        }
+        special = {
+            text
+            for text in guarded
+            if text in vocabulary.control_tokens
+            or len(vocabulary.tokenize(text, mid_text=True)) == 1
+        }
+        self._to_cut = any_of(special)
+        # These are plain text to the tokenizer, and need only be hidden from the template.
+        self._to_hide = any_of(guarded - special)
+        # llama.cpp tokenizes the text between control tokens apart, so these cuts change nothing.
+        self._chunk_start = any_of(
+            text
+            for text in special & vocabulary.control_tokens.keys()
+            if text in source or text == vocabulary.eos_text
+        )
+        self._chunks: LRUCache[tuple[bytes, str], tuple[Tokens, int]] = LRUCache(
+            _CACHED_CHARS, getsizeof=lambda entry: entry[1]
+        )
+        self._lock = threading.Lock()
+
+    def escape(self, text: str) -> str:
+        hidden = self._to_hide.sub(rf"\g<0>{self._hide}", text)
+        return self._to_cut.sub(rf"\g<0>{self._cut}", hidden)
+
+    def escape_json(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.escape(value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape_json(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.escape_json(item) for item in value]
+        return value
+
+    def flag(self, text: str) -> str:
+        """Have `encode` report where this text starts. It still trims as it did."""
+        body = text.lstrip()
+        return text[: len(text) - len(body)] + self._flag + body if body else text
+
+    def encode(self, text: str, *, mid_text: bool, cache_scope: bytes | None = None) -> Encoded:
+        """With `cache_scope`, messages that were tokenized in that scope before are looked up."""
+        text = text.replace(self._hide, "")
+        starts = [0, *(found.start() for found in self._chunk_start.finditer(text, 1)), len(text)]
+        parts: list[Tokens] = []
+        flags: list[int] = []
+        length = 0
+        for start, end in pairwise(starts):
+            runs = text[start:end].split(self._flag)
+            chunk = "".join(runs)
+            if cache_scope is None or (start == 0 and mid_text):
+                tokens = self._tokenize(chunk, mid_text and start == 0)
+            else:
+                tokens = self._cached(cache_scope, chunk)
+            for count in range(1, len(runs)):
+                head = self._tokenize("".join(runs[:count]), mid_text and start == 0)
+                shared = common_prefix(head, tokens)
+                # The header's last token may merge with another message's first characters.
+                flags.append(length + (shared - 1 if shared > _HEADER_TOKENS else min(shared, 1)))
+            parts.append(tokens)
+            length += len(tokens)
+        return Encoded(np.concatenate(parts), tuple(flags))
+
+    def _tokenize(self, chunk: str, mid_text: bool) -> Tokens:
+        return np.concatenate(
+            [
+                self._vocabulary.tokenize(piece, mid_text=mid_text or index > 0)
+                for index, piece in enumerate(chunk.split(self._cut))
+            ]
+        )
+
+    def _cached(self, scope: bytes, chunk: str) -> Tokens:
+        with self._lock:
+            entry = self._chunks.get((scope, chunk))
+        if entry is None:
+            # The constant stands for an entry's own overhead.
+            entry = self._tokenize(chunk, False), len(chunk) + 200
+            if entry[1] <= _CACHED_CHARS:
+                with self._lock:
+                    self._chunks[scope, chunk] = entry
+        return entry[0]

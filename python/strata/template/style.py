@@ -1,0 +1,69 @@
+"""A request's template options, and what they do to a conversation's history."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from os.path import commonprefix
+from typing import Any
+
+from msgspec.structs import replace
+
+from strata.request import Conversation, Message
+from strata.template.probing import ANSWER, FOLLOW_UP, QUESTION, SYSTEM, tool_round
+
+# Where a template has a switch for old reasoning, keeping it saves reading the history again.
+_KEEP_REASONING = {
+    "preserve_thinking": True,
+    "clear_thinking": False,
+    "truncate_history_thinking": False,
+    "drop_thinking": False,
+}
+_RESERVED = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+
+
+@dataclass(frozen=True)
+class Style:
+    options: dict[str, Any]
+    # Equal for options that write a history alike, whatever they do to the generation prompt.
+    key: bytes
+    # Whether a new user turn changes how the turns before it are written.
+    rewrites_history: bool
+    # The generation prompt after a user message, and after a tool result.
+    openings: tuple[str, ...]
+
+
+def options_of(conversation: Conversation) -> dict[str, Any]:
+    given = {k: v for k, v in conversation.template_options.items() if k not in _RESERVED}
+    thinking = given.get("enable_thinking", given.get("thinking", conversation.thinking))
+    switches = dict.fromkeys(("enable_thinking", "thinking"), thinking is not False)
+    effort = {"reasoning_effort": conversation.effort} if conversation.effort else {}
+    return _KEEP_REASONING | switches | effort | given
+
+
+def probe_style(
+    options: dict[str, Any], render: Callable[[Sequence[Message], bool], str], can_think: bool
+) -> Style:
+    """`render` takes messages and whether to add the generation prompt."""
+    thinks = can_think and bool(options["enable_thinking"])
+    full = [SYSTEM, QUESTION, *tool_round(1), ANSWER, FOLLOW_UP, *tool_round(2)]
+    history = full if thinks else [replace(message, reasoning="") for message in full]
+    asked, looping, next_turn = history[:2], history[:4], history[:6]
+    later = render(next_turn, True)
+    keeps = (
+        later.startswith(render(looping, True))
+        and render([*asked, *next_turn[4:]], True).startswith(render(asked, True))
+        and (not thinks or ANSWER.reasoning in later)
+    )
+    return Style(
+        options,
+        key=blake2b(render(full, False).encode(), digest_size=16).digest(),
+        rewrites_history=not keeps,
+        openings=tuple(_opening(render, messages) for messages in (asked, looping)),
+    )
+
+
+def _opening(render: Callable[[Sequence[Message], bool], str], messages: list[Message]) -> str:
+    prompt, closed = render(messages, True), render(messages, False)
+    if prompt == closed:
+        return prompt.rpartition(messages[-1].text)[2]
+    return prompt[len(commonprefix([prompt, closed])) :]  # noqa: RUF071

@@ -1,0 +1,44 @@
+"""Token ids, and a model's tokenizer as the code that does not import llama.cpp sees it."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int32]
+Logits = NDArray[np.float32]
+
+
+class Vocabulary(Protocol):
+    """Safe to use from any thread."""
+
+    size: int
+    # Equal only where the same ids mean the same text.
+    fingerprint: bytes
+    # Spellings of the template's `bos_token` and `eos_token`; empty where there is none.
+    bos_text: str
+    eos_text: str
+    # The token that every prompt starts with, if the model wants one.
+    leading_token: int | None
+    end_tokens: frozenset[int]
+    control_tokens: Mapping[str, int]
+    user_defined_tokens: Mapping[str, int]
+
+    def tokenize(self, text: str, *, mid_text: bool = False) -> Tokens:
+        """Match special tokens and add no BOS. `mid_text` omits SentencePiece's leading space."""
+
+    def piece(self, token: int) -> bytes:
+        """The token's bytes; a control token gives its spelling."""
+
+
+def common_prefix(a: Tokens, b: Tokens) -> int:
+    """How many leading tokens the two share."""
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def packed(tokens: Tokens) -> Tokens:
+    """The tokens as the core wants them. Copies only if they are not so already."""
+    return np.ascontiguousarray(tokens, dtype=np.int32)
