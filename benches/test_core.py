@@ -69,7 +69,7 @@ class PlainTrie:
 
 
 @pytest.fixture(scope="module")
-def layers():
+def segments():
     """(tokens, start): 999 conversations on one system text, then one of 200 rounds."""
     long = text(0, LENGTH)
     system = long[:SYSTEM_LENGTH]
@@ -79,10 +79,10 @@ def layers():
 
 
 @pytest.fixture(scope="module")
-def states(layers):
-    store = StateStore(Layout.LAYERS_AND_CHECKPOINTS, b"model", settings())
-    for tokens, start in layers:
-        store.add_layer(SCOPE, tokens, start, BLOB)
+def states(segments):
+    store = StateStore(Layout.SEGMENTS_AND_CHECKPOINTS, b"model", settings())
+    for tokens, start in segments:
+        store.add_segment(SCOPE, tokens, start, BLOB)
         store.add_checkpoint(SCOPE, tokens, BLOB, CheckpointKind.REPLY_END)
     return store
 
@@ -92,9 +92,9 @@ class TestMatch:
     def test_core(self, benchmark, states):
         assert benchmark(states.match, SCOPE, text(0, LENGTH)).position == LENGTH
 
-    def test_python(self, benchmark, layers):
+    def test_python(self, benchmark, segments):
         trie = PlainTrie()
-        for tokens, start in layers:
+        for tokens, start in segments:
             trie.append(tokens.tolist(), start)
         assert benchmark(trie.match, text(0, LENGTH).tolist()) == LENGTH
 
@@ -124,7 +124,7 @@ class TestFrontier:
 @pytest.mark.parametrize("size", [1000, 100_000])
 class TestEviction:
     def test_core(self, benchmark, size):
-        index, numbers = StateIndex(layers=False, checkpoints=True), count()
+        index, numbers = StateIndex(segments=False, checkpoints=True), count()
 
         def add():
             tokens = np.full(4, next(numbers), np.int32)
@@ -185,7 +185,7 @@ def test_renewing_a_path_of_200_checkpoints(benchmark, states):
 def test_restart_and_load_8000_tokens_of_4_kib(benchmark, tmp_path):
     def open_store():
         on_disk = settings(cache_disk_mib=1024, cache_dir=tmp_path)
-        return StateStore(Layout.LAYERS, b"model", on_disk)
+        return StateStore(Layout.SEGMENTS, b"model", on_disk)
 
     def restart():
         store = open_store()
@@ -195,6 +195,6 @@ def test_restart_and_load_8000_tokens_of_4_kib(benchmark, tmp_path):
 
     store, tokens = open_store(), text(0, 8000)
     for start in range(0, len(tokens), 400):
-        store.add_layer(SCOPE, tokens[: start + 400], start, np.ones(400 * 4096, np.uint8))
+        store.add_segment(SCOPE, tokens[: start + 400], start, np.ones(400 * 4096, np.uint8))
     store.close()
-    assert len(benchmark(restart).layers) == 20
+    assert len(benchmark(restart).segments) == 20

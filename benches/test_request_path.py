@@ -47,7 +47,7 @@ class Loop:
         chat_format = load_format(self.vocabulary, self.source, SETTINGS)
         materials = Materials(self.vocabulary, chat_format, self.records, False, 10**7)
         self.builder, self.explainer = PromptBuilder(materials, True), Explainer(materials, False)
-        self.states = StateStore(Layout.LAYERS, b"", SETTINGS)
+        self.states = StateStore(Layout.SEGMENTS, b"", SETTINGS)
         self.messages = [system("Be brief."), user("Write the notes.")]
         self._play(message_count // 2 - 1)
 
@@ -61,7 +61,7 @@ class Loop:
             prompt = self.builder.build(Conversation(tuple(history), tools), SCOPE)
             turn = self.builder.remember(prompt, new_turn_id(), self._sampled(call))
             tokens = self.records.tokens(turn.id)
-            self.states.add_layer(SCOPE, tokens, held, np.zeros(1, np.uint8))
+            self.states.add_segment(SCOPE, tokens, held, np.zeros(1, np.uint8))
             held = len(tokens)
             history += [
                 Message("assistant", calls=(call,)),

@@ -39,7 +39,7 @@ struct Found {
 
 #[pyclass(frozen, get_all)]
 struct Span {
-    layer: ItemId,
+    segment: ItemId,
     start: usize,
     end: usize,
 }
@@ -59,10 +59,10 @@ struct StateIndex(state::StateIndex);
 #[pymethods]
 impl StateIndex {
     #[new]
-    fn new(layers: bool, checkpoints: bool) -> Self {
-        Self(state::StateIndex::new(match (layers, checkpoints) {
-            (true, false) => state::Layout::Layers,
-            (true, true) => state::Layout::LayersAndCheckpoints,
+    fn new(segments: bool, checkpoints: bool) -> Self {
+        Self(state::StateIndex::new(match (segments, checkpoints) {
+            (true, false) => state::Layout::Segments,
+            (true, true) => state::Layout::SegmentsAndCheckpoints,
             (false, _) => state::Layout::Whole,
         }))
     }
@@ -86,7 +86,15 @@ impl StateIndex {
 
     fn spans(&self, scope: &[u8], tokens: Tokens, start: usize) -> PyResult<Vec<Span>> {
         let spans = self.0.spans(scope, tokens.as_slice()?, start).into_iter();
-        let convert = |state::Span { layer, start, end }| Span { layer, start, end };
+        let convert = |state::Span {
+                           segment,
+                           start,
+                           end,
+                       }| Span {
+            segment,
+            start,
+            end,
+        };
         Ok(spans.map(convert).collect())
     }
 
@@ -104,8 +112,8 @@ impl StateIndex {
         Some(self.0.tokens(item)?.into_pyarray(py))
     }
 
-    fn add_layer(&mut self, scope: &[u8], tokens: Tokens, start: usize) -> PyResult<Option<u64>> {
-        Ok(self.0.add_layer(scope, tokens.as_slice()?, start))
+    fn add_segment(&mut self, scope: &[u8], tokens: Tokens, start: usize) -> PyResult<Option<u64>> {
+        Ok(self.0.add_segment(scope, tokens.as_slice()?, start))
     }
 
     fn add_checkpoint(&mut self, scope: &[u8], tokens: Tokens, kinds: u8) -> PyResult<Option<u64>> {

@@ -22,7 +22,7 @@ class Found:
 @final
 class Span:
     @property
-    def layer(self) -> int: ...
+    def segment(self) -> int: ...
     @property
     def start(self) -> int: ...
     @property
@@ -30,7 +30,7 @@ class Span:
 
 @final
 class Placement:
-    """`tokens` follow the first `start` tokens of the path that the layer `base` ends."""
+    """`tokens` follow the first `start` tokens of the path that the segment `base` ends."""
 
     @property
     def is_checkpoint(self) -> bool: ...
@@ -45,24 +45,24 @@ class Placement:
 
 @final
 class StateIndex:
-    """The trie and the eviction order. An item is the id, never 0, of a layer or checkpoint."""
+    """The trie and the eviction order. An item is the id, never 0, of a segment or checkpoint."""
 
-    def __new__(cls, layers: bool, checkpoints: bool) -> StateIndex: ...
+    def __new__(cls, segments: bool, checkpoints: bool) -> StateIndex: ...
     def node_count(self) -> int: ...
     def total(self, budget: Budget) -> int: ...
     def find(self, scope: bytes, tokens: Tokens) -> Found: ...
     def spans(self, scope: bytes, tokens: Tokens, start: int) -> list[Span]:
-        """The layers under the held part of `tokens[start:]`, in order."""
+        """The segments under the held part of `tokens[start:]`, in order."""
 
     def placement(self, item: int) -> Placement | None: ...
     def tokens(self, item: int) -> Tokens | None:
         """From the root to the item's end."""
 
-    def add_layer(self, scope: bytes, tokens: Tokens, start: int) -> int | None:
+    def add_segment(self, scope: bytes, tokens: Tokens, start: int) -> int | None:
         """None if it would leave a gap or add nothing."""
 
     def add_checkpoint(self, scope: bytes, tokens: Tokens, kinds: int) -> int | None:
-        """None if its layers are missing or a checkpoint is there."""
+        """None if its segments are missing or a checkpoint is there."""
 
     def set_ram_bytes(self, item: int, size_bytes: int | None) -> None: ...
     def set_disk_bytes(self, item: int, size_bytes: int | None) -> None: ...
@@ -77,7 +77,7 @@ class StateIndex:
     def pin(self, scope: bytes, tokens: Tokens) -> int: ...
     def unpin(self, pin: int) -> None: ...
     def victim(self, budget: Budget, incoming: int | None) -> int | None:
-        """The next to go. `incoming` and its layers count as pinned."""
+        """The next to go. `incoming` and its segments count as pinned."""
 
     def is_durable(self, item: int) -> bool:
         """Whether it is worth a file."""

@@ -5,26 +5,26 @@ use crate::Token;
 use crate::trie::NodeId;
 
 impl StateIndex {
-    /// Adds a layer for the tokens not yet held. Its blob begins at `start`.
-    /// `None` if that leaves a gap or adds nothing. The item is in no tier until it is given a size.
-    pub fn add_layer(&mut self, scope: &[u8], tokens: &[Token], start: usize) -> Option<ItemId> {
+    /// Adds a segment for the tokens not yet held. Its blob begins at `start`.
+    /// `None` if that leaves a gap or adds nothing. The item is in no tier until it has a size.
+    pub fn add_segment(&mut self, scope: &[u8], tokens: &[Token], start: usize) -> Option<ItemId> {
         let held = self.held(scope, tokens);
         if self.layout == Layout::Whole || start > held || held == tokens.len() {
             return None;
         }
         let node = self.extend(scope, tokens, held);
-        let shape = Shape::Layer {
+        let shape = Shape::Segment {
             start: held,
             load: 0,
         };
         let id = self.new_item(shape, node);
-        self.trie[node].payload.layer = Some(id);
+        self.trie[node].payload.segment = Some(id);
         self.change_load(self.trie[node].parent(), 1);
         self.touch_path(node);
         Some(id)
     }
 
-    /// Adds a checkpoint at the end of `tokens`. `None` if its layers are missing or one is there.
+    /// Adds a checkpoint at the end of `tokens`. `None` without its segments, or if one is there.
     pub fn add_checkpoint(
         &mut self,
         scope: &[u8],
@@ -33,8 +33,8 @@ impl StateIndex {
     ) -> Option<ItemId> {
         let held = self.held(scope, tokens);
         let supported = match self.layout {
-            Layout::Layers => false,
-            Layout::LayersAndCheckpoints => held == tokens.len(),
+            Layout::Segments => false,
+            Layout::SegmentsAndCheckpoints => held == tokens.len(),
             Layout::Whole => true,
         };
         if !supported || tokens.is_empty() {
@@ -65,7 +65,7 @@ impl StateIndex {
     /// Removes an item and all that rests on it. Returns what was removed.
     pub fn remove(&mut self, id: ItemId) -> Vec<ItemId> {
         match self.items.get(id).map(|item| item.shape) {
-            Some(Shape::Layer { .. }) => self.remove_layer(id),
+            Some(Shape::Segment { .. }) => self.remove_segment(id),
             Some(Shape::Checkpoint(_)) => {
                 self.remove_checkpoint(id);
                 vec![id]
@@ -83,16 +83,16 @@ impl StateIndex {
         self.prune(node);
     }
 
-    fn remove_layer(&mut self, id: ItemId) -> Vec<ItemId> {
+    fn remove_segment(&mut self, id: ItemId) -> Vec<ItemId> {
         let first = (self.trie.ancestry(self.items[id].node))
-            .take_while(|&node| self.trie[node].payload.layer == Some(id))
+            .take_while(|&node| self.trie[node].payload.segment == Some(id))
             .last()
-            .expect("a layer owns the edge at its end");
-        let base = self.trie[first].parent().expect("a root has no layer");
+            .expect("a segment owns the edge at its end");
+        let base = self.trie[first].parent().expect("a root has no segment");
         let mut removed = Vec::new();
         for node in self.trie.subtree(first).into_iter().rev() {
             let slot = &self.trie[node].payload;
-            let ids = [slot.checkpoint, slot.layer].into_iter().flatten();
+            let ids = [slot.checkpoint, slot.segment].into_iter().flatten();
             removed.extend(ids.filter(|&id| self.items.remove(id).is_some()));
             self.trie.remove_leaf(node);
         }
@@ -111,8 +111,8 @@ impl StateIndex {
             }
             let only_child = node.children().next();
             if let Some(child) = only_child {
-                let same_layer = self.trie[child].payload.layer == slot.layer;
-                if parent.is_some() && same_layer && slot.kinds == Kinds::default() {
+                let same_segment = self.trie[child].payload.segment == slot.segment;
+                if parent.is_some() && same_segment && slot.kinds == Kinds::default() {
                     let (newly_forked, left_behind) = (slot.newly_forked, slot.left_behind);
                     let heir = &mut self.trie[child].payload;
                     (heir.newly_forked, heir.left_behind) = (newly_forked, left_behind);
@@ -120,7 +120,7 @@ impl StateIndex {
                 }
                 return;
             }
-            if slot.layer.is_some() {
+            if slot.segment.is_some() {
                 return;
             }
             self.trie.remove_leaf(id);
@@ -132,12 +132,12 @@ impl StateIndex {
     }
 
     fn change_load(&mut self, node: Option<NodeId>, change: isize) {
-        let Some(layer) = node.and_then(|node| self.trie[node].payload.layer) else {
+        let Some(segment) = node.and_then(|node| self.trie[node].payload.segment) else {
             return;
         };
-        let needs_checkpoint = self.layout != Layout::Layers;
-        self.items.update(layer, |item| {
-            if let Shape::Layer { load, .. } = &mut item.shape {
+        let needs_checkpoint = self.layout != Layout::Segments;
+        self.items.update(segment, |item| {
+            if let Shape::Segment { load, .. } = &mut item.shape {
                 *load = load.strict_add_signed(change);
                 if *load == 0 && needs_checkpoint {
                     // Nothing can be restored from it, so it has no credit.

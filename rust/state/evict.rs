@@ -18,17 +18,17 @@ impl StateIndex {
         self.pins.remove(&pin);
     }
 
-    /// The next item to go from `budget`. The item `incoming` and its layers count as pinned.
+    /// The next item to go from `budget`. The item `incoming` and its segments count as pinned.
     pub fn victim(&self, budget: Budget, incoming: Option<ItemId>) -> Option<ItemId> {
         let mut pinned = HashSet::new();
         for (scope, tokens) in self.pins.values() {
             if let Some(reach) = self.trie.reach(scope, tokens) {
-                pinned.extend(self.layers_under(reach.node));
+                pinned.extend(self.segments_under(reach.node));
                 pinned.extend(self.last_checkpoint(reach));
             }
         }
         if let Some(item) = incoming.and_then(|id| self.items.get(id)) {
-            pinned.extend(self.layers_under(item.node).chain(incoming));
+            pinned.extend(self.segments_under(item.node).chain(incoming));
         }
         let queue = || self.items.queue(budget);
         queue()
@@ -39,7 +39,7 @@ impl StateIndex {
     /// Whether the item should move to disk when RAM lets it go.
     pub fn is_durable(&self, id: ItemId) -> bool {
         self.items.get(id).is_some_and(|item| match item.shape {
-            Shape::Layer { load, .. } => load > 0 || self.layout == Layout::Layers,
+            Shape::Segment { load, .. } => load > 0 || self.layout == Layout::Segments,
             Shape::Checkpoint(role) => role.is_durable(),
         })
     }
@@ -51,9 +51,9 @@ impl StateIndex {
 
     /// The same for all durable state, most valued first.
     pub fn unsaved(&self) -> Vec<ItemId> {
-        // Where checkpoints are needed, a layer is written only on behalf of one.
+        // Where checkpoints are needed, a segment is written only on behalf of one.
         let budget = match self.layout {
-            Layout::Layers => Budget::RamBytes,
+            Layout::Segments => Budget::RamBytes,
             _ => Budget::Checkpoints,
         };
         let valued = self.items.queue(budget).rev();
@@ -89,10 +89,10 @@ impl StateIndex {
         order
     }
 
-    /// The item, then its layers back to the first that is in `seen`.
+    /// The item, then its segments back to the first that is in `seen`.
     fn unseen_support(&self, id: ItemId, node: NodeId, seen: &mut HashSet<ItemId>) -> Vec<ItemId> {
-        let layers = self.layers_under(node).filter(|&layer| layer != id);
-        ([id].into_iter().chain(layers))
+        let segments = self.segments_under(node).filter(|&segment| segment != id);
+        ([id].into_iter().chain(segments))
             .take_while(|&id| seen.insert(id))
             .collect()
     }

@@ -1,4 +1,4 @@
-//! Layers and checkpoints with their sizes, in the order in which they are let go.
+//! Segments and checkpoints with their sizes, in the order in which they are let go.
 //!
 //! Invariant: each queue holds exactly the items that count against its budget, and its total is
 //! their sum. Every change goes through `insert`, `update` or `remove`, which keep it so.
@@ -24,8 +24,8 @@ const BUDGETS: [Budget; 3] = [Budget::RamBytes, Budget::DiskBytes, Budget::Check
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Shape {
-    /// `load` counts the checkpoints and layers that rest directly on it.
-    Layer {
+    /// `load` counts the checkpoints and segments that rest directly on it.
+    Segment {
         start: usize,
         load: usize,
     },
@@ -46,13 +46,13 @@ pub struct Item {
     pub expiry: u64,
 }
 
-/// At equal expiry, whatever rests on a layer sorts before it: checkpoints, then later layers.
+/// At equal expiry, whatever rests on a segment sorts before it: checkpoints, then later segments.
 type Place = (u64, Option<Reverse<usize>>, ItemId);
 
 impl Item {
     fn place(&self, id: ItemId) -> Place {
         match self.shape {
-            Shape::Layer { start, .. } => (self.expiry, Some(Reverse(start)), id),
+            Shape::Segment { start, .. } => (self.expiry, Some(Reverse(start)), id),
             Shape::Checkpoint(_) => (self.expiry, None, id),
         }
     }
@@ -68,7 +68,7 @@ impl Item {
     pub fn role(&self) -> Option<Role> {
         match self.shape {
             Shape::Checkpoint(role) => Some(role),
-            Shape::Layer { .. } => None,
+            Shape::Segment { .. } => None,
         }
     }
 

@@ -1,10 +1,10 @@
 //! Which state is held for which tokens, and what to let go first.
 //!
 //! Invariants:
-//! - Unless the layout is `Whole`, every edge belongs to one layer, and a layer's edges are one
-//!   chain. A fork cuts the edge and leaves the layer whole.
-//! - Every leaf ends a layer or holds a checkpoint: paths without state are pruned.
-//! - A layer expires no earlier than anything that rests on it.
+//! - Unless the layout is `Whole`, every edge belongs to one segment, and a segment's edges are one
+//!   chain. A fork cuts the edge and leaves the segment whole.
+//! - Every leaf ends a segment or holds a checkpoint: paths without state are pruned.
+//! - A segment expires no earlier than anything that rests on it.
 //!
 //! Using a path costs time in proportion to its nodes. Only the methods for start-up and
 //! idle time (`settle_forks`, `unsaved`, `superseded`) depend on the size of the trie.
@@ -31,17 +31,17 @@ use worth::Role;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Layout {
-    /// Any position that layers cover can be restored.
-    Layers,
-    /// A position needs its layers and a checkpoint.
-    LayersAndCheckpoints,
-    /// There are no layers: a checkpoint restores alone.
+    /// Any position that segments cover can be restored.
+    Segments,
+    /// A position needs its segments and a checkpoint.
+    SegmentsAndCheckpoints,
+    /// There are no segments: a checkpoint restores alone.
     Whole,
 }
 
 #[derive(Default)]
 struct Slot {
-    layer: Option<ItemId>,
+    segment: Option<ItemId>,
     checkpoint: Option<ItemId>,
     /// Outlives the checkpoint, since it tells the conversation's shape.
     kinds: Kinds,
@@ -54,7 +54,7 @@ struct Slot {
 impl Payload for Slot {
     fn first_part(&mut self) -> Self {
         Self {
-            layer: self.layer,
+            segment: self.segment,
             newly_forked: take(&mut self.newly_forked),
             left_behind: take(&mut self.left_behind),
             ..Self::default()
@@ -70,10 +70,10 @@ pub struct Match {
     pub checkpoint: Option<ItemId>,
 }
 
-/// The part of a layer that a path uses.
+/// The part of a segment that a path uses.
 #[derive(Debug, PartialEq)]
 pub struct Span {
-    pub layer: ItemId,
+    pub segment: ItemId,
     pub start: usize,
     pub end: usize,
 }
@@ -123,7 +123,7 @@ impl StateIndex {
         };
         let checkpoint = self.last_checkpoint(reach);
         let position = match self.layout {
-            Layout::Layers => reach.matched,
+            Layout::Segments => reach.matched,
             _ => checkpoint.map_or(0, |id| self.end_of(id)),
         };
         Match {
@@ -133,15 +133,19 @@ impl StateIndex {
         }
     }
 
-    /// The layers under the held part of `tokens`, cut to begin at `start`, in order.
+    /// The segments under the held part of `tokens`, cut to begin at `start`, in order.
     pub fn spans(&self, scope: &[u8], tokens: &[Token], start: usize) -> Vec<Span> {
         let mut spans = Vec::new();
         if let Some(reach) = self.trie.reach(scope, tokens) {
             let mut end = reach.matched;
-            for layer in self.layers_under(reach.node) {
-                let start = start.max(self.start_of(layer));
+            for segment in self.segments_under(reach.node) {
+                let start = start.max(self.start_of(segment));
                 if start < end {
-                    spans.push(Span { layer, start, end });
+                    spans.push(Span {
+                        segment,
+                        start,
+                        end,
+                    });
                     end = start;
                 }
             }
@@ -154,7 +158,7 @@ impl StateIndex {
     pub fn placement(&self, id: ItemId) -> Option<Placement> {
         let item = self.items.get(id)?;
         let node = item.node;
-        let base = self.layers_under(node).find(|&layer| layer != id);
+        let base = self.segments_under(node).find(|&segment| segment != id);
         let start = base.map_or(0, |_| self.start_of(id));
         Some(Placement {
             is_checkpoint: item.role().is_some(),
@@ -172,7 +176,7 @@ impl StateIndex {
 
     fn start_of(&self, id: ItemId) -> usize {
         match self.items[id].shape {
-            Shape::Layer { start, .. } => start,
+            Shape::Segment { start, .. } => start,
             Shape::Checkpoint(_) => self.end_of(id),
         }
     }
@@ -188,11 +192,11 @@ impl StateIndex {
             .find_map(|node| node.payload.checkpoint)
     }
 
-    /// The layers from `node` back to the root, each once.
-    fn layers_under(&self, node: NodeId) -> impl Iterator<Item = ItemId> {
+    /// The segments from `node` back to the root, each once.
+    fn segments_under(&self, node: NodeId) -> impl Iterator<Item = ItemId> {
         let mut previous = None;
         (self.trie.ancestry(node))
-            .filter_map(|node| self.trie[node].payload.layer)
-            .filter(move |&layer| previous.replace(layer) != Some(layer))
+            .filter_map(|node| self.trie[node].payload.segment)
+            .filter(move |&segment| previous.replace(segment) != Some(segment))
     }
 }

@@ -8,18 +8,22 @@ use super::*;
 use crate::tests::{naive_prefix, variation};
 
 const SCOPE: &[u8] = b"scope";
-const LAYOUTS: [Layout; 3] = [Layout::Layers, Layout::LayersAndCheckpoints, Layout::Whole];
+const LAYOUTS: [Layout; 3] = [
+    Layout::Segments,
+    Layout::SegmentsAndCheckpoints,
+    Layout::Whole,
+];
 
 struct NaiveItem {
     tokens: Vec<Token>,
     /// `None` for a checkpoint.
-    layer_start: Option<usize>,
+    segment_start: Option<usize>,
     bytes: u64,
 }
 
 impl NaiveItem {
     fn is_under(&self, tokens: &[Token]) -> bool {
-        (self.layer_start).is_some_and(|start| naive_prefix(&self.tokens, tokens) > start)
+        (self.segment_start).is_some_and(|start| naive_prefix(&self.tokens, tokens) > start)
     }
 }
 
@@ -39,10 +43,10 @@ impl Scenario {
         let shared = self.model.values().map(|i| naive_prefix(&i.tokens, tokens));
         let held_tokens = shared.max().unwrap_or(0);
         let checkpoint = (self.model.iter())
-            .filter(|(_, item)| item.layer_start.is_none() && tokens.starts_with(&item.tokens))
+            .filter(|(_, item)| item.segment_start.is_none() && tokens.starts_with(&item.tokens))
             .max_by_key(|(_, item)| item.tokens.len());
         let position = match self.index.layout {
-            Layout::Layers => held_tokens,
+            Layout::Segments => held_tokens,
             _ => checkpoint.map_or(0, |(_, item)| item.tokens.len()),
         };
         Match {
@@ -52,9 +56,9 @@ impl Scenario {
         }
     }
 
-    fn layers_under(&self, tokens: &[Token]) -> BTreeSet<ItemId> {
-        let layers = self.model.iter().filter(|(_, item)| item.is_under(tokens));
-        layers.map(|(&id, _)| id).collect()
+    fn segments_under(&self, tokens: &[Token]) -> BTreeSet<ItemId> {
+        let segments = self.model.iter().filter(|(_, item)| item.is_under(tokens));
+        segments.map(|(&id, _)| id).collect()
     }
 
     /// The item and all that rests on it.
@@ -72,11 +76,11 @@ impl Scenario {
             position,
             ..
         } = self.expected_match(&tokens);
-        let (added, fits, layer_start) = if self.rng.bool() {
+        let (added, fits, segment_start) = if self.rng.bool() {
             let start = self.rng.usize(..=held + 1);
             let fits = layout != Layout::Whole && start <= held && held < tokens.len();
             (
-                self.index.add_layer(SCOPE, &tokens, start),
+                self.index.add_segment(SCOPE, &tokens, start),
                 fits,
                 Some(held),
             )
@@ -92,7 +96,7 @@ impl Scenario {
             self.index.set_ram_bytes(id, Some(bytes));
             let item = NaiveItem {
                 tokens,
-                layer_start,
+                segment_start,
                 bytes,
             };
             self.model.insert(id, item);
@@ -108,7 +112,7 @@ impl Scenario {
     /// The victim is what a scan would choose, and takes nothing else with it.
     fn evict(&mut self) {
         let tokens = self.some_tokens();
-        let mut pinned = self.layers_under(&tokens);
+        let mut pinned = self.segments_under(&tokens);
         pinned.extend(self.expected_match(&tokens).checkpoint);
         let pin = self.index.pin(SCOPE, &tokens);
         let victim = self.index.victim(Budget::RamBytes, None);
@@ -128,11 +132,11 @@ impl Scenario {
         assert_eq!(self.index.find(SCOPE, &tokens), expected);
 
         let from = self.rng.usize(..=tokens.len());
-        let spans: Vec<Span> = (self.layers_under(&tokens).into_iter())
-            .map(|layer| Span {
-                layer,
-                start: from.max(self.model[&layer].layer_start.unwrap()),
-                end: naive_prefix(&self.model[&layer].tokens, &tokens),
+        let spans: Vec<Span> = (self.segments_under(&tokens).into_iter())
+            .map(|segment| Span {
+                segment,
+                start: from.max(self.model[&segment].segment_start.unwrap()),
+                end: naive_prefix(&self.model[&segment].tokens, &tokens),
             })
             .filter(|span| span.start < span.end)
             .collect();
@@ -195,9 +199,9 @@ fn equal_paths_go_in_the_order_of_their_last_use() {
         let mut model = Vec::new();
         for number in 0..500 {
             let tokens = [number; 4];
-            let layer = index.add_layer(SCOPE, &tokens, 0);
+            let segment = index.add_segment(SCOPE, &tokens, 0);
             let checkpoint = index.add_checkpoint(SCOPE, &tokens, Kinds::REPLY_END);
-            let tip = checkpoint.or(layer).unwrap();
+            let tip = checkpoint.or(segment).unwrap();
             index.set_ram_bytes(tip, Some(1));
             model.push(tip);
             let used = model.remove(rng.usize(..model.len()));
@@ -214,11 +218,11 @@ fn equal_paths_go_in_the_order_of_their_last_use() {
 
 #[test]
 fn forks_that_are_gone_leave_no_nodes() {
-    let mut index = StateIndex::new(Layout::Layers);
+    let mut index = StateIndex::new(Layout::Segments);
     let trunk: Vec<Token> = (0..100).collect();
-    index.add_layer(SCOPE, &trunk, 0);
+    index.add_segment(SCOPE, &trunk, 0);
     for at in 1..100 {
-        let fork = index.add_layer(SCOPE, &[&trunk[..at], &[-1]].concat(), at);
+        let fork = index.add_segment(SCOPE, &[&trunk[..at], &[-1]].concat(), at);
         index.remove(fork.unwrap());
     }
     assert_eq!(index.node_count(), 2);

@@ -30,7 +30,7 @@ impl StateIndex {
         let mut roles = self.roles(&path).into_iter();
         let position = self.trie[last].end();
         let mut credit = match self.layout {
-            Layout::Layers => Role::Tip { position }.credit(),
+            Layout::Segments => Role::Tip { position }.credit(),
             _ => 0,
         };
         for node in path {
@@ -44,7 +44,7 @@ impl StateIndex {
                     item.set_role(role);
                 });
             }
-            if let Some(id) = slot.layer {
+            if let Some(id) = slot.segment {
                 self.items.update(id, |item| {
                     item.used = now;
                     // Another path may rest on it with more credit.

@@ -115,7 +115,7 @@ def test_state_is_written_when_idle_and_once(memory, tmp_path):
     # Two KV heads of 64 half floats for keys and for values, in each layer of full attention.
     tokens = len(answer.prompt_ids) + len(answer.reply_ids)
     kv_bytes = tokens * 512 * FULL_ATTENTION_LAYERS[memory]
-    # Byte 10 of a state file tells a checkpoint from a layer.
+    # Byte 10 of a state file tells a checkpoint from a segment.
     files = [path.read_bytes() for path in tmp_path.rglob("*.state")]
     kept = sum(len(data) for data in files if data[10] == 1)
     assert kv_bytes < written <= 1.5 * kv_bytes + kept

@@ -77,7 +77,7 @@ def test_a_round_of_a_live_conversation_copies_only_what_is_new(start, memory, m
     assert 0 < growth[0] == growth[2]
 
 
-def test_a_rollback_in_a_live_sequence_loads_no_layers(start, monkeypatch):
+def test_a_rollback_in_a_live_sequence_loads_no_segments(start, monkeypatch):
     rig = start()
     rig.ask(chat(2), words(5, 8))
     loaded, restore = [], Memory.restore
@@ -86,14 +86,14 @@ def test_a_rollback_in_a_live_sequence_loads_no_layers(start, monkeypatch):
     assert loaded == [[]]
 
 
-def test_a_layer_has_no_window_and_no_recurrent_state_in_it(start):
+def test_a_segment_has_no_window_and_no_recurrent_state_in_it(start):
     for memory in ("hybrid", "sliding"):
         rig = start(memory)
         rig.ask(words(300, 1))
         [sequence] = [s for s in rig.engine._live._idle() if len(s.tokens)]
-        layer = rig.engine.memory.cut(sequence.id, 200, 300)
+        segment = rig.engine.memory.cut(sequence.id, 200, 300)
         # One layer in four has full attention, at 512 bytes a token.
-        assert 100 * 512 < len(layer) < 100 * 512 * 1.1
+        assert 100 * 512 < len(segment) < 100 * 512 * 1.1
 
 
 @pytest.mark.parametrize("memory", ["hybrid", "sliding", "recurrent"])
@@ -234,13 +234,13 @@ def test_state_that_llama_cpp_refuses_costs_only_a_read(start, memory):
     first = rig.ask(chat(2))
     rig.ask(words(20, 3))
     restore = rig.engine._store.load(first.job.scope, first.tokens, 190)
-    (restore.layers[-1].blob if restore.layers else restore.checkpoint)[:16] = 255
+    (restore.segments[-1].blob if restore.segments else restore.checkpoint)[:16] = 255
     again = rig.ask(join(first.tokens, words(10, 4)))
     assert again.reuse.cached_tokens == 0
     rig.assert_exact(again)
 
 
-def test_a_prompt_may_fill_the_context_from_the_middle_of_a_layer(start):
+def test_a_prompt_may_fill_the_context_from_the_middle_of_a_segment(start):
     rig = start("attention", ctx_size=512)
     text = words(511, 1)
     rig.ask(text)

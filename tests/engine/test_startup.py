@@ -18,8 +18,8 @@ from tests.support.assets import scripted, vocabulary_path
 
 
 @pytest.fixture
-def spoil_layers(monkeypatch):
-    """Makes every layer that ends at the given position or later lose half its tokens."""
+def spoil_segments(monkeypatch):
+    """Makes every segment that ends at the given position or later lose half its tokens."""
 
     def spoil(from_tokens):
         cut = Memory.cut
@@ -60,9 +60,9 @@ def test_doctor_describes_and_passes_each_memory(tmp_path, memory, kind, state, 
 
 
 @pytest.mark.parametrize("memory", ["hybrid", "attention", "sliding"])
-def test_doctor_fails_where_a_restore_is_wrong(tmp_path, spoil_layers, memory):
+def test_doctor_fails_where_a_restore_is_wrong(tmp_path, spoil_segments, memory):
     # Too long for the start-up check to see.
-    spoil_layers(100)
+    spoil_segments(100)
     result, rows = doctor(memory, tmp_path)
     assert result.exit_code == 1
     assert rows["restore"].startswith("FAILED")
@@ -71,8 +71,8 @@ def test_doctor_fails_where_a_restore_is_wrong(tmp_path, spoil_layers, memory):
 
 
 @pytest.mark.parametrize("memory", ["hybrid", "attention", "sliding"])
-def test_layers_that_fail_the_check_give_way_to_snapshots(start, spoil_layers, caplog, memory):
-    spoil_layers(0)
+def test_segments_that_fail_the_check_give_way_to_snapshots(start, spoil_segments, caplog, memory):
+    spoil_segments(0)
     rig = start(memory)
     assert rig.engine.memory.layout is Layout.WHOLE
     assert "saving whole snapshots" in caplog.text
@@ -86,8 +86,8 @@ def test_layers_that_fail_the_check_give_way_to_snapshots(start, spoil_layers, c
 
 
 def test_an_architecture_that_cannot_be_cut_is_never_tried(start, monkeypatch):
-    assert "deepseek4" in startup._WITHOUT_LAYERS
-    monkeypatch.setattr(startup, "_WITHOUT_LAYERS", {"qwen35"})
+    assert "deepseek4" in startup._WITHOUT_SEGMENTS
+    monkeypatch.setattr(startup, "_WITHOUT_SEGMENTS", {"qwen35"})
     monkeypatch.setattr("llama_cpp.llama_memory_seq_cp", None)
     rig = start()
     assert rig.engine.memory.layout is Layout.WHOLE
@@ -118,7 +118,7 @@ def test_bad_settings_get_one_clear_line(start, settings, message):
 
 def test_a_quantised_cache_restores_too(start):
     rig = start(flash_attn="auto", cache_type_k="q8_0", cache_type_v="q8_0")
-    assert rig.engine.memory.layout is Layout.LAYERS_AND_CHECKPOINTS
+    assert rig.engine.memory.layout is Layout.SEGMENTS_AND_CHECKPOINTS
 
 
 def test_a_broken_model_gets_one_clear_line(tmp_path, capfd):

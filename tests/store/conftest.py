@@ -17,7 +17,7 @@ def opened():
 def start(tmp_path, opened):
     """Starts an engine on the test's cache folder."""
 
-    def start(layout=Layout.LAYERS_AND_CHECKPOINTS, fingerprint=b"model", **settings):
+    def start(layout=Layout.SEGMENTS_AND_CHECKPOINTS, fingerprint=b"model", **settings):
         opened.append(StateStore(layout, fingerprint, settings_in(tmp_path, **settings)))
         return FakeEngine(opened[-1], layout)
 

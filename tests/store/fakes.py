@@ -40,7 +40,7 @@ def cells(tokens):
     return np.cumsum(tokens.astype(np.int64) * np.arange(1, len(tokens) + 1))
 
 
-def layer_of(tokens, start):
+def segment_of(tokens, start):
     rows = np.zeros((len(tokens) - start, CELL_BYTES // 8), np.int64)
     rows[:, 0] = np.arange(start, len(tokens))
     rows[:, -1] = cells(tokens)[start:]
@@ -74,8 +74,8 @@ class FakeEngine:
     def save(self, tokens, kind):
         if self.layout is not Layout.WHOLE:
             held = self.store.match(SCOPE, tokens).held_tokens
-            self.store.add_layer(SCOPE, tokens, held, layer_of(tokens, held))
-        if self.layout is not Layout.LAYERS and not self.store.mark(SCOPE, tokens, kind):
+            self.store.add_segment(SCOPE, tokens, held, segment_of(tokens, held))
+        if self.layout is not Layout.SEGMENTS and not self.store.mark(SCOPE, tokens, kind):
             logits = logits_of(tokens) if kind is CheckpointKind.PROMPT_END else None
             self.store.add_checkpoint(SCOPE, tokens, checkpoint_of(tokens), kind, logits)
         stats = self.store.stats()
@@ -102,15 +102,17 @@ class FakeEngine:
         return self.store.match(SCOPE, tokens).position == len(tokens)
 
     def _check(self, restore, tokens):
-        if self.layout is not Layout.LAYERS:
+        if self.layout is not Layout.SEGMENTS:
             assert np.array_equal(restore.checkpoint, checkpoint_of(tokens))
         if restore.logits is not None:
             assert np.array_equal(restore.logits, logits_of(tokens))
         if self.layout is not Layout.WHOLE:
             restored = []
-            for layer in restore.layers:
-                rows = layer.blob.view(np.int64).reshape(-1, CELL_BYTES // 8)
-                restored.append(rows[(layer.start <= rows[:, 0]) & (rows[:, 0] < layer.end), -1])
+            for segment in restore.segments:
+                rows = segment.blob.view(np.int64).reshape(-1, CELL_BYTES // 8)
+                restored.append(
+                    rows[(segment.start <= rows[:, 0]) & (rows[:, 0] < segment.end), -1]
+                )
             assert np.array_equal(join(*restored), cells(tokens))
 
 

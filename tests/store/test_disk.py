@@ -41,9 +41,9 @@ def test_a_busy_loop_writes_nothing_and_a_rest_writes_it_once(start, tmp_path, l
     stats = engine.store.stats()
     assert stats.written_bytes == stats.disk_bytes == bytes_in(tmp_path)
     # The system text's end, the prompt's end and the tip.
-    checkpoints = 0 if layout is Layout.LAYERS else 3
-    layer_bytes = 0 if layout is Layout.WHOLE else len(chat.tokens) * CELL_BYTES
-    assert stats.written_bytes <= 1.15 * (layer_bytes + checkpoints * CHECKPOINT_BYTES)
+    checkpoints = 0 if layout is Layout.SEGMENTS else 3
+    segment_bytes = 0 if layout is Layout.WHOLE else len(chat.tokens) * CELL_BYTES
+    assert stats.written_bytes <= 1.15 * (segment_bytes + checkpoints * CHECKPOINT_BYTES)
 
 
 def test_a_restart_resumes_rounds_user_turns_and_new_chats(start, layout):
@@ -56,7 +56,7 @@ def test_a_restart_resumes_rounds_user_turns_and_new_chats(start, layout):
 
     engine = start(layout)
     assert engine.store.stats().ram_bytes == 0
-    assert engine.store.match(SCOPE, looping.prompt).has_logits == (layout is not Layout.LAYERS)
+    assert engine.store.match(SCOPE, looping.prompt).has_logits == (layout is not Layout.SEGMENTS)
     assert looping.tool_round(engine) == 0
     assert answered.user_turn(engine) == 0
     assert Chat(3).user_turn(engine) == 0
@@ -70,8 +70,8 @@ def test_superseded_checkpoints_lose_their_files(start, tmp_path, layout):
     for _ in range(10):
         chat.tool_round(engine)
         rest(engine)
-    checkpoints = 0 if layout is Layout.LAYERS else 3
-    assert len(files_in(tmp_path)) == engine.store.stats().layers + checkpoints
+    checkpoints = 0 if layout is Layout.SEGMENTS else 3
+    assert len(files_in(tmp_path)) == engine.store.stats().segments + checkpoints
 
 
 def test_sixteen_agents_keep_hitting_with_little_ram(start, tmp_path, layout):

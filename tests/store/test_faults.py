@@ -19,7 +19,7 @@ from tests.store.fakes import Chat, files_in, text
 ROOT = Path(__file__).parents[2]
 
 
-def worker(folder, layout=Layout.LAYERS_AND_CHECKPOINTS, *, seed, rounds):
+def worker(folder, layout=Layout.SEGMENTS_AND_CHECKPOINTS, *, seed, rounds):
     arguments = (folder, layout.value, seed, rounds)
     return [sys.executable, "-m", "tests.store.worker", *map(str, arguments)]
 

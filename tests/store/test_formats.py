@@ -58,8 +58,10 @@ def test_state_files_of_version_1(tmp_path, start):
         (folder / name).write_bytes(bytes.fromhex(digits))
 
     restore = start().store.load(SCOPE, np.array([5, 6, 7]), 3)
-    layers = [(layer.start, layer.end, layer.blob.tobytes()) for layer in restore.layers]
-    assert layers == [(0, 2, b"first"), (2, 3, b"second")]
+    segments = [
+        (segment.start, segment.end, segment.blob.tobytes()) for segment in restore.segments
+    ]
+    assert segments == [(0, 2, b"first"), (2, 3, b"second")]
     assert restore.checkpoint.tobytes() == b"state"
     assert restore.logits.tolist() == [0.5, -1]
 

@@ -13,12 +13,12 @@ from tests.store.fakes import (
     Chat,
     checkpoint_of,
     join,
-    layer_of,
     logits_of,
+    segment_of,
     text,
 )
 
-WITH_CHECKPOINTS = [Layout.LAYERS_AND_CHECKPOINTS, Layout.WHOLE]
+WITH_CHECKPOINTS = [Layout.SEGMENTS_AND_CHECKPOINTS, Layout.WHOLE]
 
 
 @pytest.fixture
@@ -26,17 +26,17 @@ def start(start):
     return lambda *args, **settings: start(*args, cache_disk_mib=0, **settings)
 
 
-def test_a_fork_uses_part_of_a_layer_without_a_copy(start):
-    store = start(Layout.LAYERS).store
+def test_a_fork_uses_part_of_a_segment_without_a_copy(start):
+    store = start(Layout.SEGMENTS).store
     first = text(1, 100)
     second = join(first[:40], text(2, 30))
-    blob = layer_of(first, 0)
-    store.add_layer(SCOPE, first, 0, blob)
-    store.add_layer(SCOPE, second, 40, layer_of(second, 40))
+    blob = segment_of(first, 0)
+    store.add_segment(SCOPE, first, 0, blob)
+    store.add_segment(SCOPE, second, 40, segment_of(second, 40))
 
-    layers = store.load(SCOPE, second, 60, start=10).layers
-    assert [(layer.start, layer.end) for layer in layers] == [(10, 40), (40, 60)]
-    assert layers[0].blob is blob
+    segments = store.load(SCOPE, second, 60, start=10).segments
+    assert [(segment.start, segment.end) for segment in segments] == [(10, 40), (40, 60)]
+    assert segments[0].blob is blob
     assert store.stats().ram_bytes == 130 * CELL_BYTES
     assert store.match(b"another scope", first) == Match(0, 0, False)
 
@@ -44,7 +44,7 @@ def test_a_fork_uses_part_of_a_layer_without_a_copy(start):
 def test_state_without_support_is_ignored(start):
     store = start().store
     tokens = text(1, 100)
-    store.add_layer(SCOPE, tokens, 50, layer_of(tokens, 50))
+    store.add_segment(SCOPE, tokens, 50, segment_of(tokens, 50))
     store.add_checkpoint(SCOPE, tokens, checkpoint_of(tokens), CheckpointKind.PROMPT_END)
     assert store.stats().ram_bytes == 0
     assert store.load(SCOPE, tokens, 100) is None
@@ -175,11 +175,11 @@ def test_a_stale_conversation_goes_in_the_end(start):
     assert not engine.has_checkpoint(stale.tokens)
 
 
-def test_layers_without_a_checkpoint_go_first(start):
+def test_segments_without_a_checkpoint_go_first(start):
     engine = start(cache_ram_mib=1)
     old, bare, new = text(1, 600), text(2, 600), text(3, 600)
     engine.save(old, CheckpointKind.REPLY_END)
-    engine.store.add_layer(SCOPE, bare, 0, layer_of(bare, 0))
+    engine.store.add_segment(SCOPE, bare, 0, segment_of(bare, 0))
     engine.save(new, CheckpointKind.REPLY_END)
     assert engine.store.match(SCOPE, bare).held_tokens == 0
     assert engine.restore(old) == engine.restore(new) == 600
@@ -205,7 +205,7 @@ def test_a_blob_above_the_budget_evicts_nothing_else(start):
     assert engine.restore(small) == 100
 
 
-def test_a_round_adds_its_layers_and_checkpoints_and_no_more(start):
+def test_a_round_adds_its_segments_and_checkpoints_and_no_more(start):
     engine, chat = start(), Chat(1)
     chat.user_turn(engine)
     for _ in range(5):

@@ -7,7 +7,7 @@ import click
 
 from strata.cli.flags import model_options, settings_from
 from strata.engine.check import check_restores
-from strata.engine.memory import LAYER_TOKENS
+from strata.engine.memory import SEGMENT_TOKENS
 from strata.engine.startup import open_memory
 from strata.errors import StartupError
 from strata.llama import Model
@@ -16,9 +16,10 @@ from strata.store import Layout
 from strata.template import load_format
 
 _PART_TOKENS = 128
+# In the words of `--snapshots`.
 _LAYOUTS = {
-    Layout.LAYERS: "layers",
-    Layout.LAYERS_AND_CHECKPOINTS: "layers and checkpoints",
+    Layout.SEGMENTS: "layers",
+    Layout.SEGMENTS_AND_CHECKPOINTS: "layers and checkpoints",
     Layout.WHOLE: "whole snapshots",
 }
 
@@ -42,7 +43,7 @@ def doctor(**options: Any) -> None:
 
         # Going back further than the window is what a sliding-window model gets wrong.
         wanted = max(_PART_TOKENS, memory.window_tokens + 1)
-        part_tokens = min(wanted, LAYER_TOKENS, model.context_tokens // 2 - 2)
+        part_tokens = min(wanted, SEGMENT_TOKENS, model.context_tokens // 2 - 2)
         findings = check_restores(memory, model.vocabulary.size, part_tokens)
 
     _show("per token", f"{findings.token_bytes:,} bytes")

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from strata.engine.memory import LAYER_TOKENS, Memory
+from strata.engine.memory import SEGMENT_TOKENS, Memory
 from strata.engine.sequences import LiveSequence, LiveSequences, Overlap
 from strata.errors import EngineError
 from strata.store import CheckpointKind, Layout, Restore, StateStore
@@ -42,7 +42,7 @@ class StateCache:
     ) -> None:
         self._memory, self._live, self.store = memory, live, store
         self.enabled = enabled
-        self.has_checkpoints = memory.layout is not Layout.LAYERS
+        self.has_checkpoints = memory.layout is not Layout.SEGMENTS
 
     def find(self, scope: bytes, tokens: Tokens, *, needs_logits: bool) -> Start:
         if not self.enabled:
@@ -97,7 +97,7 @@ class StateCache:
 
     def _restore(self, sequence: LiveSequence, restore: Restore, position: int) -> bool:
         try:
-            self._memory.restore(sequence.id, restore.layers, restore.checkpoint)
+            self._memory.restore(sequence.id, restore.segments, restore.checkpoint)
             if self._memory.context.last_position(sequence.id) != position - 1:
                 raise EngineError("it ends at another position")
         except EngineError as error:
@@ -115,8 +115,8 @@ class StateCache:
             match = self.store.match(scope, tokens)
             if match.position == len(tokens) and (logits is None or match.has_logits):
                 return not self.has_checkpoints or self.store.mark(scope, tokens, kind)
-            has_layers = self._memory.layout is not Layout.WHOLE
-            if has_layers and not self._save_layers(sequence, match.held_tokens):
+            has_segments = self._memory.layout is not Layout.WHOLE
+            if has_segments and not self._save_segments(sequence, match.held_tokens):
                 return False
             if self.has_checkpoints:
                 blob = self._memory.checkpoint(sequence.id)
@@ -126,12 +126,12 @@ class StateCache:
             return False
         return self.store.match(scope, tokens).position == len(tokens)
 
-    def _save_layers(self, sequence: LiveSequence, held_tokens: int) -> bool:
+    def _save_segments(self, sequence: LiveSequence, held_tokens: int) -> bool:
         scope, tokens = sequence.scope, sequence.tokens
-        for start in range(held_tokens, len(tokens), LAYER_TOKENS):
-            prefix = tokens[: start + LAYER_TOKENS]
+        for start in range(held_tokens, len(tokens), SEGMENT_TOKENS):
+            prefix = tokens[: start + SEGMENT_TOKENS]
             blob = self._memory.cut(sequence.id, start, len(prefix))
-            self.store.add_layer(scope, prefix, start, blob)
+            self.store.add_segment(scope, prefix, start, blob)
             # A full store turns it away, and would turn away the rest of the context too.
             if self.store.match(scope, prefix).held_tokens < len(prefix):
                 return False

@@ -10,7 +10,7 @@ import numpy as np
 from strata.engine.memory import Memory
 from strata.errors import EngineError
 from strata.llama.binding import Span
-from strata.store import Blob, Layer, Layout
+from strata.store import Blob, Layout, Segment
 from strata.tokens import Logits, Tokens
 
 # The same batches in the same cells give the same logits, and wrong state moves one by 0.04 or
@@ -43,7 +43,7 @@ class Findings:
 class _Saved:
     """One part of the uninterrupted run, and the state after it."""
 
-    layer: Layer | None
+    segment: Segment | None
     checkpoint: Blob | None
 
 
@@ -67,15 +67,15 @@ def check_restores(memory: Memory, vocabulary_size: int, part_tokens: int) -> Fi
 
     with _emptied(memory):
         saved = [_read_and_save(memory, tokens, *part) for part in ((0, first), (first, second))]
-        layers = [part.layer for part in saved if part.layer]
+        segments = [part.segment for part in saved if part.segment]
         expected = _read(memory, 0, tokens, (second, total))
 
-        memory.truncate(0, first if layers else 0)
+        memory.truncate(0, first if segments else 0)
         memory.restore(0, (), saved[0].checkpoint)
         compare("roll back", 0, first, second, total)
 
         memory.truncate(0, 0)
-        memory.restore(0, layers, saved[1].checkpoint)
+        memory.restore(0, segments, saved[1].checkpoint)
         compare("restore", 0, second, total)
 
         if memory.can_fork and memory.sequences > 1:
@@ -93,7 +93,7 @@ def check_restores(memory: Memory, vocabulary_size: int, part_tokens: int) -> Fi
         tolerance = max(tolerance, 2 * float(np.abs(other - expected).max()))
 
     sizes = [0 if part.checkpoint is None else len(part.checkpoint) for part in saved]
-    growth = len(layers[1].blob) if layers else sizes[1] - sizes[0]
+    growth = len(segments[1].blob) if segments else sizes[1] - sizes[0]
     trials = tuple(Trial(name, error) for name, error in errors.items())
     return Findings(trials, tolerance, growth // part_tokens, sizes[1])
 
@@ -110,8 +110,8 @@ def _emptied(memory: Memory) -> Iterator[None]:
 def _read_and_save(memory: Memory, tokens: Tokens, start: int, end: int) -> _Saved:
     _read(memory, 0, tokens, (start, end))
     return _Saved(
-        None if memory.layout is Layout.WHOLE else Layer(start, end, memory.cut(0, start, end)),
-        None if memory.layout is Layout.LAYERS else memory.checkpoint(0),
+        None if memory.layout is Layout.WHOLE else Segment(start, end, memory.cut(0, start, end)),
+        None if memory.layout is Layout.SEGMENTS else memory.checkpoint(0),
     )
 
 

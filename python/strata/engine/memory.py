@@ -1,6 +1,6 @@
 """What can be done to a sequence's state: checkpoint, cut, truncate, fork and restore.
 
-The context has one spare sequence, which is empty between calls. Layers pass through it, because
+The context has one spare sequence, which is empty between calls. Segments pass through it, because
 llama.cpp saves and loads only whole sequences.
 """
 
@@ -11,10 +11,10 @@ import numpy as np
 from strata.errors import EngineError
 from strata.llama.binding import Context, Span
 from strata.llama.model import MemoryKind, Model
-from strata.store import Blob, Layer, Layout
+from strata.store import Blob, Layout, Segment
 
-# Layers are cut no longer than this, so that loading part of one needs only so many spare cells.
-LAYER_TOKENS = 2048
+# Segments are cut no longer than this, so that loading part of one needs only so many spare cells.
+SEGMENT_TOKENS = 2048
 
 
 class Memory:
@@ -43,12 +43,12 @@ class Memory:
         # A plain attention cache ignores the request for a part.
         is_plain = len(partial) == len(context.get_state(spare, partial=False))
         context.remove(spare)
-        self.layout = Layout.LAYERS if is_plain else Layout.LAYERS_AND_CHECKPOINTS
+        self.layout = Layout.SEGMENTS if is_plain else Layout.SEGMENTS_AND_CHECKPOINTS
         if self.window_tokens and not is_plain:
             self._tiny_window = partial
 
     def checkpoint(self, sequence: int) -> Blob:
-        """The state that cannot be rolled back; all of it where there are no layers."""
+        """The state that cannot be rolled back; all of it where there are no segments."""
         return self.context.get_state(sequence, partial=self.layout is not Layout.WHOLE)
 
     def cut(self, sequence: int, start: int, end: int) -> Blob:
@@ -64,22 +64,22 @@ class Memory:
             self.context.remove(self._spare)
 
     def truncate(self, sequence: int, position: int) -> None:
-        """Keep the layers below `position`. Only a checkpoint makes the sequence whole again."""
+        """Keep the segments below `position`. Only a checkpoint makes the sequence whole again."""
         if position:
             self._strip_recurrent_state(sequence)
         if not self.context.remove(sequence, position):
             raise EngineError(f"llama.cpp could not cut a sequence back to {position} tokens")
 
     def fork(self, source: int, target: int, position: int) -> None:
-        """Give an empty `target` the layers below `position`, without a copy."""
+        """Give an empty `target` the segments below `position`, without a copy."""
         self.context.share(source, target, 0, position)
 
-    def restore(self, sequence: int, layers: Iterable[Layer], checkpoint: Blob | None) -> None:
-        """Stack layers on those that the sequence has, and finish with the checkpoint."""
-        for layer in layers:
+    def restore(self, sequence: int, segments: Iterable[Segment], checkpoint: Blob | None) -> None:
+        """Stack segments on those that the sequence has, and finish with the checkpoint."""
+        for segment in segments:
             try:
-                self.context.set_state(self._spare, layer.blob, partial=False)
-                self.context.share(self._spare, sequence, layer.start, layer.end)
+                self.context.set_state(self._spare, segment.blob, partial=False)
+                self.context.share(self._spare, sequence, segment.start, segment.end)
             finally:
                 self.context.remove(self._spare)
         if checkpoint is not None:

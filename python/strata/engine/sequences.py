@@ -79,7 +79,7 @@ class LiveSequences:
         return self._map.count_distinct(groups)
 
     def take(self, scope: bytes, base: Overlap | None) -> LiveSequence:
-        """A busy sequence with the layers of `base`. One cut short still needs a checkpoint."""
+        """A busy sequence with the segments of `base`. One cut short still needs a checkpoint."""
         source = base.sequence if base else None
         # What the store holds comes back with one copy, which is less than a single batch would
         # spend on attending across it.

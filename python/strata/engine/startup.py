@@ -4,7 +4,7 @@ import logging
 from hashlib import blake2b
 
 from strata.engine.check import check_restores
-from strata.engine.memory import LAYER_TOKENS, Memory
+from strata.engine.memory import SEGMENT_TOKENS, Memory
 from strata.errors import EngineError, StartupError
 from strata.llama import binding
 from strata.llama.binding import CACHE_TYPES, MAX_SEQUENCES, Context, ContextOptions
@@ -19,11 +19,11 @@ _CHECK_PART_TOKENS = 6
 # Without flash attention, the scores of a longer piece outgrow a CPU's caches.
 _CPU_PIECE_TOKENS = 256
 # Copying a range of a sequence aborts the process on these, so no check can find them out.
-_WITHOUT_LAYERS = frozenset({"deepseek4"})
+_WITHOUT_SEGMENTS = frozenset({"deepseek4"})
 
 
 def open_memory(model: Model, settings: Settings) -> Memory:
-    """A context with layers if a short check shows that they work, or else whole snapshots."""
+    """A context with segments if a short check shows that they work, or else whole snapshots."""
     context = Context(model.weights, context_options(model, settings))
     try:
         return _choose_layout(model, context, settings)
@@ -36,7 +36,7 @@ def _choose_layout(model: Model, context: Context, settings: Settings) -> Memory
     # A recurrent model has nothing but its checkpoint.
     if settings.snapshots != "whole" and model.memory_kind is not MemoryKind.RECURRENT:
         try:
-            if model.architecture in _WITHOUT_LAYERS:
+            if model.architecture in _WITHOUT_SEGMENTS:
                 raise EngineError(f"llama.cpp cannot cut the state of {model.architecture}")
             return _checked(Memory(model, context, whole=False), model)
         except EngineError as error:
@@ -70,7 +70,7 @@ def context_options(model: Model, settings: Settings) -> ContextOptions:
         if name not in CACHE_TYPES:
             raise StartupError(f"unknown cache type {name}; use one of {', '.join(CACHE_TYPES)}")
     sequences = settings.parallel + 1
-    cells = model.context_tokens + LAYER_TOKENS
+    cells = model.context_tokens + SEGMENT_TOKENS
     if cells >= 2**31:
         raise StartupError(f"--ctx-size {model.context_tokens} is more than llama.cpp can hold")
     flash_attention, piece_tokens = _flash_attention(settings), settings.ubatch_size

@@ -79,10 +79,10 @@ class _EngineCollector(Collector):
             store.ram_budget_bytes,
             store.disk_budget_bytes,
         )
-        yield GaugeMetricFamily("strata_cache_layers", "Layers held", store.layers)
+        yield GaugeMetricFamily("strata_cache_layers", "Segments held", store.segments)
         yield GaugeMetricFamily("strata_cache_checkpoints", "Checkpoints held", store.checkpoints)
         yield CounterMetricFamily(
-            "strata_cache_evictions", "Layers and checkpoints evicted", store.evictions
+            "strata_cache_evictions", "Segments and checkpoints evicted", store.evictions
         )
         yield CounterMetricFamily(
             "strata_cache_written_bytes", "State written to disk", store.written_bytes

@@ -6,23 +6,23 @@ from strata.store.state.store import Pin, StateStore
 from strata.store.state.values import (
     Blob,
     CheckpointKind,
-    Layer,
     Layout,
     Match,
     Restore,
+    Segment,
     StoreStats,
 )
 
 __all__ = [
     "Blob",
     "CheckpointKind",
-    "Layer",
     "Layout",
     "Match",
     "Pin",
     "Record",
     "RecordStore",
     "Restore",
+    "Segment",
     "StateStore",
     "StoreStats",
 ]

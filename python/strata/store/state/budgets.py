@@ -28,7 +28,7 @@ class Budgets:
                 self._demote(incoming, wanted=True)
             self.cap_checkpoints()
             while self._free_bytes() < 0 and (victim := self._victim(Budget.RAM_BYTES)):
-                # A new layer has nothing on it yet, but its checkpoint is about to follow.
+                # A new segment has nothing on it yet, but its checkpoint is about to follow.
                 self._demote(victim, wanted=victim == incoming or self._index.is_durable(victim))
         finally:
             self._held.incoming = None

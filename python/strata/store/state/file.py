@@ -1,4 +1,4 @@
-"""One layer or checkpoint as a file: format version 1, as docs/storage.md describes it."""
+"""One segment or checkpoint as a file: format version 1, as docs/storage.md describes it."""
 
 import os
 import struct
@@ -35,7 +35,7 @@ class Header:
     is_checkpoint: bool
     kinds: int
     scope: bytes
-    # `tokens` follow the first `start` tokens of the path that the layer named `base` ends.
+    # `tokens` follow the first `start` tokens of the path that the segment named `base` ends.
     base: bytes | None
     start: int
     tokens: Tokens

@@ -55,7 +55,7 @@ class StateFolder:
     def _order_foreign(self, files: list[ListedFile]) -> list[ListedFile]:
         """Longest unused folder first, and in it the newest file first.
 
-        A file is newer than the layers that it rests on, so what is left stays usable.
+        A file is newer than the segments that it rests on, so what is left stays usable.
         """
         last_used = {file.path.parent: file.modified_ns for file in files}
         foreign = [file for file in reversed(files) if file.path.parent != self.path]

@@ -31,12 +31,12 @@ class Entry:
 
 class Holdings:
     def __init__(self, layout: Layout, folder: StateFolder | None, disk_budget_bytes: int) -> None:
-        self.index = StateIndex(layout is not Layout.WHOLE, layout is not Layout.LAYERS)
+        self.index = StateIndex(layout is not Layout.WHOLE, layout is not Layout.SEGMENTS)
         self.entries: dict[int, Entry] = {}
         self.folder = folder
         self.disk_budget_bytes = disk_budget_bytes
         self.evictions = 0
-        # The item for which room is being made. It and its layers go last, from disk too.
+        # The item for which room is being made. It and its segments go last, from disk too.
         self.incoming: int | None = None
         if folder is not None:
             self._recover(folder)
@@ -164,4 +164,4 @@ class Holdings:
             tokens = np.concatenate([before[: header.start], tokens])
         if header.is_checkpoint:
             return self.index.add_checkpoint(header.scope, tokens, kinds=0)
-        return self.index.add_layer(header.scope, tokens, header.start)
+        return self.index.add_segment(header.scope, tokens, header.start)

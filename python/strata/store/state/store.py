@@ -1,4 +1,4 @@
-"""Layers and checkpoints under budgets of RAM, disk and number.
+"""Segments and checkpoints under budgets of RAM, disk and number.
 
 Invariants:
 - When a method returns, the state in RAM is within its budget. A blob that waits to be written
@@ -23,10 +23,10 @@ from strata.store.state.values import (
     Blob,
     Body,
     CheckpointKind,
-    Layer,
     Layout,
     Match,
     Restore,
+    Segment,
     StoreStats,
 )
 from strata.store.state.writer import Writer
@@ -72,7 +72,7 @@ class StateStore:
             return Match(found.held_tokens, found.position, has_logits)
 
     def load(self, scope: bytes, tokens: Tokens, position: int, start: int = 0) -> Restore | None:
-        """The state of `tokens[:position]`, with layers from `start` on.
+        """The state of `tokens[:position]`, with segments from `start` on.
 
         None if some of it is lost or damaged. That part is dropped, so match again.
         """
@@ -85,12 +85,12 @@ class StateStore:
             self._publish()
             return restore
 
-    def add_layer(self, scope: bytes, tokens: Tokens, start: int, blob: Blob) -> None:
+    def add_segment(self, scope: bytes, tokens: Tokens, start: int, blob: Blob) -> None:
         """Keep the KV of `tokens[start:]`, unless it leaves a gap or is held already."""
         if not self._enabled:
             return
         with self._lock:
-            item = self._index.add_layer(scope, packed(tokens), start)
+            item = self._index.add_segment(scope, packed(tokens), start)
             if item is not None:
                 self._admit(item, scope, Body(np.ascontiguousarray(blob)))
 
@@ -102,7 +102,7 @@ class StateStore:
         kind: CheckpointKind,
         logits: Logits | None = None,
     ) -> None:
-        """Keep a checkpoint at the end of `tokens`, if the layers below it are held."""
+        """Keep a checkpoint at the end of `tokens`, if the segments below it are held."""
         if not self._enabled:
             return
         tokens = packed(tokens)
@@ -137,7 +137,7 @@ class StateStore:
         tokens = packed(tokens[:position])
         with self._lock:
             spans = self._index.spans(scope, tokens, 0)
-            item = spans[0].layer if spans else self._checkpoint_at(scope, tokens)
+            item = spans[0].segment if spans else self._checkpoint_at(scope, tokens)
             if item is not None:
                 self._held.drop(item)
                 self._publish()
@@ -192,7 +192,7 @@ class StateStore:
         self, scope: bytes, tokens: Tokens, start: int, checkpoint: int | None
     ) -> Restore | None:
         spans = self._index.spans(scope, tokens, start)
-        items = [span.layer for span in spans] + ([] if checkpoint is None else [checkpoint])
+        items = [span.segment for span in spans] + ([] if checkpoint is None else [checkpoint])
         bodies = {}
         for item in items:
             if (body := self._held.read(item)) is None:
@@ -201,10 +201,10 @@ class StateStore:
         if items:
             self._index.touch(items[-1])
         self._budgets.promote(bodies)
-        layers = [Layer(span.start, span.end, bodies[span.layer].blob) for span in spans]
+        segments = [Segment(span.start, span.end, bodies[span.segment].blob) for span in spans]
         if checkpoint is None:
-            return Restore(layers, None, None)
-        return Restore(layers, bodies[checkpoint].blob, bodies[checkpoint].logits)
+            return Restore(segments, None, None)
+        return Restore(segments, bodies[checkpoint].blob, bodies[checkpoint].logits)
 
     def _admit(self, item: int, scope: bytes, body: Body) -> None:
         self._held.hold(item, scope, body)
@@ -222,7 +222,7 @@ class StateStore:
             disk_bytes=self._held.disk_bytes,
             disk_budget_bytes=self._held.disk_budget_bytes,
             written_bytes=0 if self._writer is None else self._writer.written_bytes,
-            layers=len(self._held.entries) - checkpoints,
+            segments=len(self._held.entries) - checkpoints,
             checkpoints=checkpoints,
             evictions=self._held.evictions,
         )

@@ -14,10 +14,10 @@ Blob = NDArray[np.uint8]
 class Layout(Enum):
     """What it takes to restore a position. The values name folders of state files."""
 
-    # Attention only: any position that layers cover.
-    LAYERS = "layers"
-    LAYERS_AND_CHECKPOINTS = "checkpoints"
-    # No layers: a checkpoint is a snapshot of the whole sequence.
+    # Attention only: any position that segments cover.
+    SEGMENTS = "layers"
+    SEGMENTS_AND_CHECKPOINTS = "checkpoints"
+    # No segments: a checkpoint is a snapshot of the whole sequence.
     WHOLE = "whole"
 
 
@@ -35,7 +35,7 @@ class CheckpointKind(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    # The prefix that layers cover; without layers, the prefix shared with any snapshot.
+    # The prefix that segments cover; without segments, the prefix shared with any snapshot.
     held_tokens: int
     # The deepest position that can be restored.
     position: int
@@ -44,7 +44,7 @@ class Match:
 
 
 @dataclass(frozen=True, slots=True)
-class Layer:
+class Segment:
     """The KV of positions `[start, end)`. The blob may hold more cells, on either side."""
 
     start: int
@@ -54,14 +54,14 @@ class Layer:
 
 @dataclass(frozen=True, slots=True)
 class Restore:
-    layers: list[Layer]
+    segments: list[Segment]
     checkpoint: Blob | None
     logits: Logits | None
 
 
 @dataclass(frozen=True, slots=True)
 class Body:
-    """The bytes of one layer or checkpoint."""
+    """The bytes of one segment or checkpoint."""
 
     blob: Blob
     logits: Logits | None = None
@@ -78,7 +78,7 @@ class StoreStats:
     disk_bytes: int
     disk_budget_bytes: int
     written_bytes: int
-    layers: int
+    segments: int
     checkpoints: int
-    # Layers and checkpoints given up for a budget. A move to disk does not count.
+    # Segments and checkpoints given up for a budget. A move to disk does not count.
     evictions: int
