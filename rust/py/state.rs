@@ -1,20 +1,15 @@
-//! The `strata._core` extension: type conversion and nothing else.
-//!
-//! No call takes long enough to be worth releasing the GIL. `_core.pyi` documents the methods.
+//! The index of segments and checkpoints.
 
-use numpy::{IntoPyArray, PyArray1, PyReadonlyArray1};
+use numpy::{IntoPyArray, PyArray1};
 use pyo3::prelude::*;
 
-use crate::forest::{self, Key};
+use super::{NewTokens, Tokens};
+use crate::Token;
 use crate::state::{self, ItemId, Kinds};
-use crate::{Token, json, records};
-
-type Tokens<'py> = PyReadonlyArray1<'py, Token>;
-type NewTokens<'py> = Bound<'py, PyArray1<Token>>;
 
 #[pyclass(frozen, eq, hash, from_py_object, rename_all = "SCREAMING_SNAKE_CASE")]
 #[derive(Clone, Copy, PartialEq, Hash)]
-enum Budget {
+pub enum Budget {
     RamBytes,
     DiskBytes,
     Checkpoints,
@@ -31,21 +26,21 @@ impl From<Budget> for state::Budget {
 }
 
 #[pyclass(frozen, get_all)]
-struct Found {
+pub struct Found {
     held_tokens: usize,
     position: usize,
     checkpoint: Option<ItemId>,
 }
 
 #[pyclass(frozen, get_all)]
-struct Span {
+pub struct Span {
     segment: ItemId,
     start: usize,
     end: usize,
 }
 
 #[pyclass(frozen, get_all)]
-struct Placement {
+pub struct Placement {
     is_checkpoint: bool,
     base: Option<ItemId>,
     start: usize,
@@ -54,7 +49,7 @@ struct Placement {
 }
 
 #[pyclass]
-struct StateIndex(state::StateIndex);
+pub struct StateIndex(state::StateIndex);
 
 #[pymethods]
 impl StateIndex {
@@ -175,134 +170,4 @@ impl StateIndex {
     fn superseded(&self) -> Vec<ItemId> {
         self.0.superseded()
     }
-}
-
-#[pyclass(frozen, get_all, eq, hash)]
-#[derive(PartialEq, Hash)]
-struct Record {
-    id: String,
-    history: Vec<u8>,
-    parent: Option<String>,
-    payload: Vec<u8>,
-}
-
-impl From<&records::Record> for Record {
-    fn from(record: &records::Record) -> Self {
-        Self {
-            id: record.id.clone(),
-            history: record.history.clone(),
-            parent: record.parent.clone(),
-            payload: record.payload.clone(),
-        }
-    }
-}
-
-#[pyclass]
-#[derive(Default)]
-struct RecordIndex(records::Records);
-
-#[pymethods]
-impl RecordIndex {
-    #[new]
-    fn new() -> Self {
-        Self::default()
-    }
-
-    fn shared_with(&self, id: &str, tokens: Tokens) -> PyResult<usize> {
-        Ok(self.0.shared_with(id, tokens.as_slice()?))
-    }
-
-    #[expect(clippy::too_many_arguments, reason = "one for each field")]
-    fn insert(
-        &mut self,
-        id: String,
-        scope: &[u8],
-        history: &[u8],
-        parent: Option<String>,
-        shared: usize,
-        own: Tokens,
-        aliases: Vec<String>,
-        payload: &[u8],
-    ) -> PyResult<bool> {
-        Ok(self.0.insert(records::Record {
-            id,
-            scope: scope.to_vec(),
-            history: history.to_vec(),
-            parent,
-            shared,
-            own: own.as_slice()?.to_vec(),
-            aliases,
-            payload: payload.to_vec(),
-        }))
-    }
-
-    fn under(&self, history: &[u8]) -> Vec<Record> {
-        self.0.under(history).map(Record::from).collect()
-    }
-
-    fn named(&self, scope: &[u8], name: &str) -> Option<Record> {
-        self.0.named(scope, name).map(Record::from)
-    }
-
-    fn tokens<'py>(&mut self, py: Python<'py>, id: &str) -> Option<NewTokens<'py>> {
-        Some(self.0.tokens(id)?.into_pyarray(py))
-    }
-
-    fn shrink_to(&mut self, bound_bytes: usize) -> Vec<String> {
-        self.0.shrink_to(bound_bytes)
-    }
-}
-
-#[pyclass]
-#[derive(Default)]
-struct Forest(forest::Forest<()>);
-
-#[pymethods]
-impl Forest {
-    #[new]
-    fn new() -> Self {
-        Self::default()
-    }
-
-    fn size_bytes(&self) -> usize {
-        self.0.size_bytes()
-    }
-
-    fn insert(&mut self, parent: Option<Key>, size_bytes: usize) -> Key {
-        self.0.insert((), parent, size_bytes)
-    }
-
-    fn touch(&mut self, key: Key) {
-        self.0.touch(key);
-    }
-
-    fn resize(&mut self, key: Key, size_bytes: usize) {
-        self.0.resize(key, size_bytes);
-    }
-
-    fn is_leaf(&self, key: Key) -> bool {
-        self.0.is_leaf(key)
-    }
-
-    fn oldest_leaf(&self) -> Option<Key> {
-        self.0.oldest_leaf()
-    }
-
-    fn remove(&mut self, key: Key) {
-        self.0.remove(key);
-    }
-}
-
-#[pyfunction]
-fn json_shape(text: &[u8]) -> (usize, usize) {
-    let shape = json::shape(text);
-    (shape.depth, shape.values)
-}
-
-#[pymodule]
-mod _core {
-    #[pymodule_export]
-    use super::{
-        Budget, Forest, Found, Placement, Record, RecordIndex, Span, StateIndex, json_shape,
-    };
 }

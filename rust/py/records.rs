@@ -1,0 +1,124 @@
+//! The index of records, and the LRU of documents.
+
+use numpy::IntoPyArray;
+use pyo3::prelude::*;
+
+use super::{NewTokens, Tokens};
+use crate::forest::{self, Key};
+use crate::records;
+
+#[pyclass(frozen, get_all, eq, hash)]
+#[derive(PartialEq, Hash)]
+pub struct Record {
+    id: String,
+    history: Vec<u8>,
+    parent: Option<String>,
+    payload: Vec<u8>,
+}
+
+impl From<&records::Record> for Record {
+    fn from(record: &records::Record) -> Self {
+        Self {
+            id: record.id.clone(),
+            history: record.history.clone(),
+            parent: record.parent.clone(),
+            payload: record.payload.clone(),
+        }
+    }
+}
+
+#[pyclass]
+#[derive(Default)]
+pub struct RecordIndex(records::Records);
+
+#[pymethods]
+impl RecordIndex {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    fn shared_with(&self, id: &str, tokens: Tokens) -> PyResult<usize> {
+        Ok(self.0.shared_with(id, tokens.as_slice()?))
+    }
+
+    #[expect(clippy::too_many_arguments, reason = "one for each field")]
+    fn insert(
+        &mut self,
+        id: String,
+        scope: &[u8],
+        history: &[u8],
+        parent: Option<String>,
+        shared: usize,
+        own: Tokens,
+        aliases: Vec<String>,
+        payload: &[u8],
+    ) -> PyResult<bool> {
+        Ok(self.0.insert(records::Record {
+            id,
+            scope: scope.to_vec(),
+            history: history.to_vec(),
+            parent,
+            shared,
+            own: own.as_slice()?.to_vec(),
+            aliases,
+            payload: payload.to_vec(),
+        }))
+    }
+
+    fn under(&self, history: &[u8]) -> Vec<Record> {
+        self.0.under(history).map(Record::from).collect()
+    }
+
+    fn named(&self, scope: &[u8], name: &str) -> Option<Record> {
+        self.0.named(scope, name).map(Record::from)
+    }
+
+    fn tokens<'py>(&mut self, py: Python<'py>, id: &str) -> Option<NewTokens<'py>> {
+        Some(self.0.tokens(id)?.into_pyarray(py))
+    }
+
+    fn shrink_to(&mut self, bound_bytes: usize) -> Vec<String> {
+        self.0.shrink_to(bound_bytes)
+    }
+}
+
+#[pyclass]
+#[derive(Default)]
+pub struct Forest(forest::Forest<()>);
+
+#[pymethods]
+impl Forest {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    fn size_bytes(&self) -> usize {
+        self.0.size_bytes()
+    }
+
+    fn insert(&mut self, parent: Option<Key>, size_bytes: usize) -> Key {
+        self.0.insert((), parent, size_bytes)
+    }
+
+    fn touch(&mut self, key: Key) {
+        self.0.touch(key);
+    }
+
+    fn resize(&mut self, key: Key, size_bytes: usize) {
+        self.0.resize(key, size_bytes);
+    }
+
+    fn is_leaf(&self, key: Key) -> bool {
+        self.0.is_leaf(key)
+    }
+
+    fn oldest_leaf(&self) -> Option<Key> {
+        self.0.oldest_leaf()
+    }
+
+    fn remove(&mut self, key: Key) {
+        self.0.remove(key);
+    }
+}
