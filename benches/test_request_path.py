@@ -29,7 +29,7 @@ from strata.template import load_format
 from strata.template.jinja import Template
 from tests.support.agent import TOOLS, filler
 from tests.support.assets import template_path, vocabulary_path
-from tests.support.transcript import CHAT, PROTOCOLS, Call, Result, Turn, system, user
+from tests.support.protocols import CHAT, PROTOCOLS, Call, Result, Turn, system, user
 
 MODELS = {"Qwen3.5-4B": "qwen35", "google-gemma-4-31B-it": "gemma-4"}
 SETTINGS = Settings(model=Path("unused"), cache_disk_mib=0)

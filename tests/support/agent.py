@@ -5,7 +5,7 @@ import random
 import secrets
 from dataclasses import dataclass, field, replace
 
-from tests.support.transcript import CHAT, Result, Text, Turn
+from tests.support.protocols import CHAT, Result, Text, Turn
 
 SLACK_TOKENS = 8
 WRITE_FILE = {

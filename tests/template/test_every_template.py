@@ -12,8 +12,8 @@ from strata.dialects import DIALECTS, example_call, thinking_is_open
 from strata.errors import StartupError
 from tests.support.agent import Agent, results
 from tests.support.assets import ROOT, template_names
-from tests.support.transcript import MESSAGES, Call, Result, Turn, system, user
-from tests.templates.rig import serve_template
+from tests.support.protocols import MESSAGES, Call, Result, Turn, system, user
+from tests.template.rig import serve_template
 
 START = [system("Be brief."), user("Write the notes.")]
 TOOL = {"name": "tool_name", "description": "Does a thing.", "parameters": {"type": "object"}}

@@ -10,11 +10,11 @@ import openai
 import pytest
 
 from strata.api.server import bind
-from tests.ops.loop import FLAGS, ToolLoop
+from tests.cli.loop import FLAGS, ToolLoop
 from tests.support.assets import ROOT, scripted
 from tests.support.process import ServerProcess, launch, wait_for
 from tests.support.programs import program
-from tests.support.transcript import CHAT, MESSAGES, PROTOCOLS, RESPONSES
+from tests.support.protocols import CHAT, MESSAGES, PROTOCOLS, RESPONSES
 
 # In the order in which they count.
 KEYS = ["x-claude-code-session-id", "session-id", "x-session-id", "prompt_cache_key", "user_id"]

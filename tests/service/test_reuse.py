@@ -18,8 +18,8 @@ from tests.support.agent import (
     with_arguments,
 )
 from tests.support.assets import scripted
+from tests.support.protocols import CHAT, PROTOCOLS, Result, Text, system, user
 from tests.support.server import serve
-from tests.support.transcript import CHAT, PROTOCOLS, Result, Text, system, user
 
 START = [system(filler(60)), user("Write the notes.")]
 CALL = call_text(path="a", content="é")
@@ -38,11 +38,11 @@ def replay(agent, say, change):
 
 
 @pytest.mark.parametrize("reasoning", [None, "", "Something else entirely."])
-def test_r1_reasoning_dropped_or_changed(agent, reasoning):
+def test_dropped_or_changed_reasoning_costs_nothing(agent, reasoning):
     replay(agent, None, lambda turn: replace(turn, reasoning=reasoning, seal=None))
 
 
-def test_r1_reasoning_under_another_key(server_with):
+def test_reasoning_under_another_key_costs_nothing(server_with):
     agent = Agent(server_with(), CHAT)
     first = agent.ask(START)
     messages = [*START, first.turn, *results(first.turn)]
@@ -60,12 +60,12 @@ def test_r1_reasoning_under_another_key(server_with):
         ({"timeout": '"9000"'}, '{"path":"a","content":"é","timeout":9000}'),
     ],
 )
-def test_r2_arguments_respelled(agent, sampled, replayed):
+def test_respelled_arguments_cost_nothing(agent, sampled, replayed):
     say = thought("Plan.", call_text(path="a", content="é", **sampled))
     replay(agent, say, lambda t: replace(t, calls=(replace(t.calls[0], arguments=replayed),)))
 
 
-def test_r3_text_trimmed(agent):
+def test_trimmed_text_costs_nothing(agent):
     replay(agent, thought("Plan.", f"Checking:\n{CALL}"), lambda t: replace(t, text="Checking:"))
 
 
@@ -74,7 +74,7 @@ def test_text_moved_before_the_calls(agent):
     replay(agent, say, lambda turn: replace(forgetful(turn), text="First.\n\nThen more."))
 
 
-def test_r4_sampled_ids_stay(agent):
+def test_sampled_ids_stay(agent):
     tokenize = agent.server.tokenize
     split = tokenize("Check") + tokenize(" th") + tokenize("e")
     assert len(split) > len(tokenize("Check the"))
@@ -82,7 +82,7 @@ def test_r4_sampled_ids_stay(agent):
 
 
 @pytest.mark.parametrize("rename", [lambda id: id.replace("_", ""), lambda id: "call_0"])
-def test_r5_ids_renamed(agent, rename):
+def test_renamed_call_ids_cost_nothing(agent, rename):
     def change(turn):
         return replace(
             forgetful(turn), calls=(replace(turn.calls[0], id=rename(turn.calls[0].id)),)
@@ -91,7 +91,7 @@ def test_r5_ids_renamed(agent, rename):
     replay(agent, None, change)
 
 
-def test_r6_results_in_any_order(agent):
+def test_results_may_come_in_any_order(agent):
     first = agent.ask(START, say=thought("Both.", f"{CALL}\n{call_text('grep', pattern='x')}"))
     in_order = results(first.turn)
     second = agent.ask([*START, first.turn, *reversed(in_order)])
@@ -101,7 +101,7 @@ def test_r6_results_in_any_order(agent):
     assert_continues(second, third)
 
 
-def test_r7_billing_line_is_dropped(agent):
+def test_billing_line_is_dropped(agent):
     def start(value):
         return [system(f"x-anthropic-billing-header: cch={value};\n{START[0].text}"), START[1]]
 
@@ -111,7 +111,7 @@ def test_r7_billing_line_is_dropped(agent):
 
 
 @pytest.mark.parametrize("role", ["system", "developer", "user"])
-def test_r8_late_message_stays_in_place(agent, role):
+def test_late_message_stays_in_place(agent, role):
     first = agent.ask(START)
     messages = [*START, forgetful(first.turn), *results(first.turn), Text(role, "Mind the tests.")]
     second = agent.ask(messages)
@@ -120,13 +120,13 @@ def test_r8_late_message_stays_in_place(agent, role):
     assert_continues(second, agent.ask([*messages, second.turn, *results(second.turn)]))
 
 
-def test_r8_system_message_after_an_answer_starts_no_user_turn(server_with, protocol):
+def test_system_message_after_an_answer_starts_no_user_turn(server_with, protocol):
     agent = Agent(server_with(read_ahead=False), protocol)
     first = agent.ask(START, say=thought("Easy.", "Done."))
     assert_continues(first, agent.ask([*START, forgetful(first.turn), system("Go on.")]))
 
 
-def test_r9_tools_in_any_order(agent):
+def test_tools_may_come_in_any_order(agent):
     shuffled = json.loads(json.dumps(WRITE_FILE, sort_keys=True))
     messages, answer = agent.loop(START, 1)
     for tools in ([GREP, WRITE_FILE], [shuffled, GREP]):
@@ -137,7 +137,7 @@ def test_r9_tools_in_any_order(agent):
     assert fresh.cached_tokens >= agent.position(fresh, "Another task.") - SLACK_TOKENS
 
 
-def test_r10_side_requests_overwrite_nothing(agent):
+def test_side_requests_overwrite_nothing(agent):
     messages, first = agent.loop(START, 2)
     agent.ask([system("Name this chat."), START[1]], [], say=thought("Short.", "Notes"))
     sub_agent = agent.ask([START[0], user("Search the code.")])
@@ -145,7 +145,7 @@ def test_r10_side_requests_overwrite_nothing(agent):
     assert_continues(first, agent.ask(messages))
 
 
-def test_r11_retry_then_continue_the_first(agent):
+def test_the_first_reply_is_continued_after_a_retry(agent):
     first = agent.ask(START, say=thought("First idea.", CALL))
     second = agent.ask(START, say=thought("Second idea.", CALL))
     assert second.read_tokens <= SLACK_TOKENS
@@ -171,7 +171,7 @@ def eight_checkpoints(memory):
 
 
 @pytest.mark.parametrize("rounds", ["tool rounds", "user turns"])
-def test_r12_few_checkpoints_are_kept_where_they_count(eight_checkpoints, protocol, rounds):
+def test_few_checkpoints_are_kept_where_they_count(eight_checkpoints, protocol, rounds):
     agent = Agent(eight_checkpoints, protocol)
     messages = [*START]
     if rounds == "tool rounds":
@@ -191,7 +191,7 @@ def test_r12_few_checkpoints_are_kept_where_they_count(eight_checkpoints, protoc
 
 
 @pytest.mark.parametrize("cut", ["max_tokens", "stop", "half_call", "in_thinking"])
-def test_r14_cut_off_turn(server_with, protocol, cut):
+def test_a_cut_off_turn_comes_back_as_the_client_has_it(server_with, protocol, cut):
     if cut == "stop" and protocol.name == "responses":
         pytest.skip("Responses has no stop strings")
     agent = Agent(server_with(old_reasoning="keep"), protocol)

@@ -12,5 +12,5 @@ def no_midnight(monkeypatch):
         def today(cls):
             return date(2026, 3, 14)
 
-    for module in ("strata.prompt.builder", "tests.templates.rig"):
+    for module in ("strata.prompt.builder", "tests.template.rig"):
         monkeypatch.setattr(f"{module}.date", Fixed)

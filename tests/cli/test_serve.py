@@ -19,7 +19,7 @@ from strata.cli.flags import VARIABLES, settings_from
 from strata.cli.serve import serve
 from strata.errors import StartupError
 from strata.settings import Settings
-from tests.ops.loop import FLAGS, ToolLoop
+from tests.cli.loop import FLAGS, ToolLoop
 from tests.support.assets import ROOT, scripted
 from tests.support.process import STRATA, ServerProcess, environment, launch, wait_for
 

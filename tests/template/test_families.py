@@ -8,8 +8,8 @@ import pytest
 
 from tests.dialects.families import FAMILIES, family
 from tests.support.agent import SLACK_TOKENS, Agent, filler, forgetful, with_arguments
-from tests.support.transcript import Call, Result, Turn, system, user
-from tests.templates.rig import Reference, serve_template
+from tests.support.protocols import Call, Result, Turn, system, user
+from tests.template.rig import Reference, serve_template
 
 START = [system(f"Be brief. {filler(30)}"), user("Write the notes.")]
 ROUNDS = 3

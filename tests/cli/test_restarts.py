@@ -18,7 +18,7 @@ import httpx
 import pytest
 
 from strata.store.state.file import SUFFIX
-from tests.ops.loop import FLAGS, ToolLoop
+from tests.cli.loop import FLAGS, ToolLoop
 from tests.support.assets import scripted
 from tests.support.cold import TOLERANCE, ColdModel
 from tests.support.process import PATIENCE_SECONDS, STRATA, launch

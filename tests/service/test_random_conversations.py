@@ -13,8 +13,8 @@ import pytest
 from tests.support.agent import TOOLS, Agent, filler, forgetful, results, with_arguments
 from tests.support.assets import scripted, template_path
 from tests.support.cold import TOLERANCE, WITH_IDS, ColdModel
+from tests.support.protocols import CHAT, Turn, system, user
 from tests.support.server import serve
-from tests.support.transcript import CHAT, Turn, system, user
 
 STEPS = 45
 MAX_MESSAGES = 14

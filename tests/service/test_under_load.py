@@ -12,8 +12,8 @@ import psutil
 from tests.support.agent import Agent, filler, forgetful, results
 from tests.support.assets import scripted
 from tests.support.cold import TOLERANCE, WITH_IDS, ColdModel
+from tests.support.protocols import CHAT, Turn, system, user
 from tests.support.server import serve
-from tests.support.transcript import CHAT, Turn, system, user
 
 AGENTS, ROUNDS = 16, 20
 # A quarter of the KV and one checkpoint of each conversation, at about 1,500 tokens.
@@ -75,7 +75,7 @@ def go_on_from_a_cut_answer(agent):
     assert reply.cached_tokens >= whole.prompt_tokens
 
 
-def test_r13_a_long_read_survives_a_disconnect(server_with, protocol):
+def test_a_long_read_survives_a_disconnect(server_with, protocol):
     server = server_with()
     server.slow_decode(0.02)
     assert resend_a_long_read(Agent(server), protocol) <= 3000 + server.service.settings.batch_size

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.agent import Agent
 from tests.support.assets import scripted
+from tests.support.protocols import PROTOCOLS
 from tests.support.server import serve
-from tests.support.transcript import PROTOCOLS
 
 
 @pytest.fixture(scope="module", params=["hybrid", "attention", "sliding"])

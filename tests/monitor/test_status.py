@@ -3,10 +3,10 @@
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.ops.loop import ToolLoop
+from tests.cli.loop import ToolLoop
 from tests.support.assets import ROOT, scripted
+from tests.support.protocols import CHAT, user
 from tests.support.server import serve
-from tests.support.transcript import CHAT, user
 
 
 @pytest.fixture

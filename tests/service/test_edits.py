@@ -19,7 +19,7 @@ from tests.support.agent import (
 )
 from tests.support.assets import scripted
 from tests.support.cold import TOLERANCE, WITH_IDS, ColdModel
-from tests.support.transcript import CHAT, Result, system, user
+from tests.support.protocols import CHAT, Result, system, user
 
 START = [system(filler(60)), user(f"Write the notes. {filler(20, 1)}")]
 
@@ -43,7 +43,7 @@ def assert_change(answer, place, words):
         assert reread == answer.read_tokens - answer.floor_tokens
 
 
-def test_e1_user_message_changed(agent):
+def test_a_changed_user_message_is_read_from_its_start(agent):
     messages, last = agent.loop(START, 3)
     messages[1] = user("Write other notes.")
     answer = agent.ask(messages)
@@ -54,7 +54,7 @@ def test_e1_user_message_changed(agent):
     agent.ask([*messages, answer.turn, *results(answer.turn)]).assert_floor()
 
 
-def test_e1_old_result_changed(agent):
+def test_a_changed_old_result_reaches_the_model(agent):
     messages, _ = agent.loop(START, 3)
     messages[5] = Result(messages[5].call_id, "[trimmed]")
     answer = agent.ask(messages)
@@ -63,7 +63,7 @@ def test_e1_old_result_changed(agent):
     assert_change(answer, where(agent, 5), "tool result, changed")
 
 
-def test_e1_under_keep_old_reasoning_survives_the_edit(server_with, protocol):
+def test_under_keep_old_reasoning_survives_the_edit(server_with, protocol):
     agent = Agent(server_with(old_reasoning="keep"), protocol)
     messages, called = agent.loop(START, 1)
     messages += [agent.ask(messages, say=thought("All written.", "Done.")).turn, user("More.")]
@@ -77,7 +77,7 @@ def test_e1_under_keep_old_reasoning_survives_the_edit(server_with, protocol):
 
 
 @pytest.mark.parametrize("edit", ["value", "name"])
-def test_e2_call_changed(agent, edit):
+def test_a_changed_call_follows_the_sampled_reasoning(agent, edit):
     first = agent.ask(START, say=thought("My own plan.", call_text(path="a", content=filler(30))))
     turn = forgetful(first.turn)
     if edit == "value":
@@ -93,7 +93,7 @@ def test_e2_call_changed(agent, edit):
     agent.ask([*messages, answer.turn, *results(answer.turn)]).assert_floor()
 
 
-def test_e3_summary_replaces_the_early_history(agent):
+def test_summary_replaces_the_early_history(agent):
     messages, _ = agent.loop(START, 4)
     answer = agent.ask([START[0], user("Summary of the work so far."), *messages[6:]])
     assert "result 0" not in answer.prompt
@@ -103,7 +103,7 @@ def test_e3_summary_replaces_the_early_history(agent):
     assert_change(answer, where(agent, 1), "user message, changed")
 
 
-def test_e4_nothing_leaks_from_another_conversation(server_with, memory):
+def test_nothing_leaks_from_another_conversation(server_with, memory):
     agent = Agent(server_with(), CHAT)
     agent.ask([START[0], user(f"Pineapple. {filler(400, 2)}")])
     answer = agent.ask([START[0], user("Another question.")], extra=WITH_IDS)
@@ -112,7 +112,7 @@ def test_e4_nothing_leaks_from_another_conversation(server_with, memory):
         assert cold.error(answer.body) < TOLERANCE
 
 
-def test_e5_tool_removed(agent):
+def test_a_removed_tool_leaves_the_prompt(agent):
     messages, _ = agent.loop(START, 2)
     answer = agent.ask(messages, [WRITE_FILE])
     assert GREP["description"] not in answer.prompt

@@ -16,8 +16,8 @@ from tests.support.agent import (
     with_arguments,
 )
 from tests.support.assets import scripted
+from tests.support.protocols import system, user
 from tests.support.server import serve
-from tests.support.transcript import system, user
 
 START = [system(filler(60)), user("Write the notes.")]
 CALL = call_text(path="a", content=filler(40))

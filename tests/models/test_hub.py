@@ -12,7 +12,7 @@ from threading import Thread
 import pytest
 
 from strata.models import DEFAULT_MODEL, FALLBACK_MODEL, names
-from tests.ops.checkpoints import CONFIG, random_weights, save_checkpoint
+from tests.models.checkpoints import CONFIG, random_weights, save_checkpoint
 from tests.support.process import environment
 
 COMMIT = "c" * 40

@@ -9,8 +9,8 @@ from functools import cache
 from strata.template.jinja import Template
 from tests.support.agent import TOOLS
 from tests.support.assets import scripted, template_names, template_path
+from tests.support.protocols import CHAT
 from tests.support.server import serve
-from tests.support.transcript import CHAT
 
 _SPECIAL = re.compile(
     r"<\|[\w:\"]+\|?>|<\w+\|>|<｜[^｜<>]+｜>|\[/?[A-Z_]{4,}\]|</?(?:seed|minimax):\w+>"

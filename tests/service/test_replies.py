@@ -6,7 +6,7 @@ import anthropic
 import openai
 
 from tests.support.agent import call_text, results, thought
-from tests.support.transcript import user
+from tests.support.protocols import user
 
 START = [user("Go.")]
 CALL = call_text(path="a", content="b")
@@ -16,7 +16,7 @@ def arguments(answer):
     return [json.loads(call.arguments) for call in answer.turn.calls]
 
 
-def test_p1_parameters_are_typed_by_the_schema(agent):
+def test_parameters_are_typed_by_the_schema(agent):
     properties = {key: {"type": "string"} for key in "abcd"} | {"n": {"type": ["integer", "null"]}}
     tool = {"name": "set", "description": "", "parameters": {"properties": properties}}
     values = {"a": "007", "b": "true", "c": '{"a":1}', "d": "    indented\n", "n": 12}
@@ -25,19 +25,19 @@ def test_p1_parameters_are_typed_by_the_schema(agent):
     ]
 
 
-def test_p2_a_call_inside_open_thinking(agent):
+def test_a_call_that_ends_open_thinking_is_a_call(agent):
     answer = agent.ask(START, say=f"I will write it.\n{CALL}")
     assert (answer.stop, arguments(answer)) == ("calls", [{"path": "a", "content": "b"}])
     agent.ask([*START, answer.turn, *results(answer.turn)]).assert_floor()
 
 
-def test_p3_a_call_quoted_in_thinking(agent):
+def test_a_call_quoted_in_thinking_is_no_call(agent):
     answer = agent.ask(START, say=thought(f"I could write {CALL} but no.", "No need."))
     assert (answer.stop, answer.turn.calls, answer.turn.text) == ("end", (), "No need.")
     assert CALL in answer.turn.reasoning
 
 
-def test_p4_a_closing_marker_inside_a_json_string(agent):
+def test_a_closing_marker_inside_a_json_string_stays_in_it(agent):
     tool = {
         "name": "set",
         "description": "",
@@ -47,7 +47,7 @@ def test_p4_a_closing_marker_inside_a_json_string(agent):
     assert arguments(agent.ask(START, [tool], say=say)) == [{"v": ["a </tool_call> b"]}]
 
 
-def test_p5_only_whole_characters(agent):
+def test_only_whole_characters_are_sent(agent):
     server = agent.server
     emoji = server.tokenize("🦀")
     stray = next(t for t in emoji[1:] if len(server.vocabulary.piece(t)) == 1)
@@ -57,7 +57,7 @@ def test_p5_only_whole_characters(agent):
     agent.ask([*START, answer.turn, *results(answer.turn)]).assert_floor()
 
 
-def test_p6_a_call_cut_off_is_never_completed(agent):
+def test_a_call_cut_off_is_never_completed(agent):
     say = thought("Hm.", call_text(path="a", content="one two three four"))
     limit = len(agent.server.tokenize(say[: say.index(" three")]))
     answer = agent.ask(START, say=say, max_tokens=limit)
@@ -65,7 +65,7 @@ def test_p6_a_call_cut_off_is_never_completed(agent):
     assert not any(call.arguments.endswith('"}') for call in answer.turn.calls)
 
 
-def test_p7_the_stream_adds_up_to_the_reply(agent):
+def test_the_stream_adds_up_to_the_reply(agent):
     say = thought("Two things.", f"Here goes.\n\n{CALL}\n{call_text('grep', pattern='é')}")
     whole = agent.ask(START, say=say)
     agent.server.say(say)

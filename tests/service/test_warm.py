@@ -5,8 +5,8 @@ from itertools import pairwise
 
 from tests.support.agent import SLACK_TOKENS, Agent, filler, forgetful, results, thought
 from tests.support.assets import scripted
+from tests.support.protocols import system, user
 from tests.support.server import serve
-from tests.support.transcript import system, user
 
 START = [system(filler(600)), user("Write the notes.")]
 FULL_ATTENTION_LAYERS = {"hybrid": 1, "attention": 4, "sliding": 1}

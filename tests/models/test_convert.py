@@ -9,7 +9,7 @@ from strata.errors import StartupError
 from strata.llama import load_vocabulary
 from strata.models import resolve
 from strata.models.convert.tokenizer import LLAMA3_SPLIT
-from tests.ops.checkpoints import CONFIG, random_weights, reference_logits, save_checkpoint
+from tests.models.checkpoints import CONFIG, random_weights, reference_logits, save_checkpoint
 from tests.support.assets import vocabulary_path
 
 LLAMA3_ROPE = {

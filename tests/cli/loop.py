@@ -7,7 +7,7 @@ from tests.support.agent import SLACK_TOKENS, WRITE_FILE, filler, forgetful, res
 from tests.support.assets import scripted
 from tests.support.cold import WITH_IDS
 from tests.support.process import EXACT
-from tests.support.transcript import CHAT, system, user
+from tests.support.protocols import CHAT, system, user
 
 FLAGS = (*EXACT, "--ctx-size", 4096)
 

@@ -12,8 +12,8 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.agent import GREP, TOOLS, Agent, filler, forgetful, results
 from tests.support.assets import scripted
 from tests.support.programs import program
+from tests.support.protocols import CHAT, MESSAGES, system, user
 from tests.support.server import serve
-from tests.support.transcript import CHAT, MESSAGES, system, user
 
 MARKUP = "<img src=x onerror=alert(1)>"
 # No name resolves, so the browser's own background traffic goes nowhere.
