@@ -1,4 +1,4 @@
-"""The limit: what bare `llama_decode` needs for a batch of tokens at a context length."""
+"""The limit: what bare `llama_process` needs for a batch of tokens at a context length."""
 
 import time
 from collections.abc import Sequence
@@ -11,7 +11,9 @@ from typing import Self
 import numpy as np
 
 from benches.ruler import Extent
-from strata.llama.binding import Context, ContextOptions, Span, Weights
+from strata.llama.batch import Span
+from strata.llama.binding import Weights
+from strata.llama.context import Context, ContextOptions
 
 BATCH_TOKENS = 512
 FLASH_SETTINGS = ("on", "off")

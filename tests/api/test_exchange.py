@@ -24,14 +24,14 @@ HEARTBEATS = {
 @contextmanager
 def held_decode(monkeypatch):
     """llama.cpp waits at its next batch until the block ends. Yields an event: it is waiting."""
-    waiting, released, decode = threading.Event(), threading.Event(), llama_cpp.llama_decode
+    waiting, released, decode = threading.Event(), threading.Event(), llama_cpp.llama_process
 
     def held(*arguments):
         waiting.set()
         released.wait()
         return decode(*arguments)
 
-    monkeypatch.setattr(llama_cpp, "llama_decode", held)
+    monkeypatch.setattr(llama_cpp, "llama_process", held)
     try:
         yield waiting
     finally:
@@ -170,7 +170,7 @@ def test_overload_asks_for_a_retry(server, protocol, monkeypatch):
 @each_protocol
 def test_a_llama_cpp_failure_ends_only_that_request(server, protocol, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(llama_cpp, "llama_decode", lambda *_: -3)
+        patch.setattr(llama_cpp, "llama_process", lambda *_: -3)
         last = stream(server, protocol, body(protocol))[-1]
         unstreamed = server.http.post(PATHS[protocol], json=body(protocol))
     if protocol == "responses":

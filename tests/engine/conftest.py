@@ -12,15 +12,15 @@ def start(monkeypatch):
     rigs = []
 
     def start(memory="hybrid", **settings):
-        monkeypatch.setattr(llama_cpp, "llama_decode", real_decode)
+        monkeypatch.setattr(llama_cpp, "llama_process", real_decode)
         rigs.append(rig := Rig(memory, **settings))
         engine_thread = rig.engine._thread
 
-        def decode(context, batch):
+        def decode(context, kind, batch):
             is_watched = threading.current_thread() is engine_thread
-            return (rig.decode if is_watched else real_decode)(context, batch)
+            return (rig.decode if is_watched else real_decode)(context, kind, batch)
 
-        monkeypatch.setattr(llama_cpp, "llama_decode", decode)
+        monkeypatch.setattr(llama_cpp, "llama_process", decode)
         return rig
 
     yield start

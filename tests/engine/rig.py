@@ -1,4 +1,4 @@
-"""An engine on a scripted model, driven with token ids and watched at `llama_decode`."""
+"""An engine on a scripted model, driven with token ids and watched at `llama_process`."""
 
 import threading
 from contextlib import contextmanager
@@ -9,15 +9,17 @@ import numpy as np
 
 from strata.engine import Engine, Job, Step
 from strata.llama import Model
-from strata.llama.binding import Context, ContextOptions, Span
+from strata.llama.batch import Span
+from strata.llama.context import Context, ContextOptions
 from strata.settings import Settings
 from tests.support.assets import scripted
+from tests.support.batches import entries_of
 
 MEMORIES = ("hybrid", "attention", "sliding", "recurrent", "lfm2")
 # Rounding moves these models' logits by less, and wrong state by much more.
 ROUNDING = 0.03
 PATIENCE_SECONDS = 120
-real_decode = llama_cpp.llama_decode
+real_decode = llama_cpp.llama_process
 
 
 def words(count, seed):
@@ -109,12 +111,12 @@ class Rig:
         # Called on the engine's thread before each batch; a number stands in for llama.cpp's.
         self.before_batch = lambda: None
 
-    def decode(self, context, batch):
+    def decode(self, context, kind, batch):
         if isinstance(status := self.before_batch(), int):
             return status
-        owners = [batch.seq_id[i][0] for i in range(batch.n_tokens)]
+        owners = [entry.sequence for entry in entries_of(batch)]
         self.batches.append([owners.count(owner) for owner in dict.fromkeys(owners)])
-        return real_decode(context, batch)
+        return real_decode(context, kind, batch)
 
     @property
     def decoded(self):

@@ -6,9 +6,11 @@ import pytest
 
 from strata.engine import engine as engine_module
 from strata.engine.cache import StateCache
+from strata.engine.memory import Memory
 from strata.engine.scheduler import Scheduler
 from strata.errors import EngineError, InvalidRequestError, OverloadedError
-from tests.engine.rig import MEMORIES, PATIENCE_SECONDS, Client, join, words
+from strata.llama.batch import Span
+from tests.engine.rig import MEMORIES, PATIENCE_SECONDS, ROUNDING, Client, cold_logits, join, words
 
 MAIN_MEMORIES = ("hybrid", "attention", "sliding")
 
@@ -126,17 +128,43 @@ def test_windows_as_long_as_the_context_are_not_forked(start):
     rig.assert_exact(clients[-1])
 
 
-@pytest.mark.parametrize("memory", MAIN_MEMORIES)
-def test_a_reply_moves_to_low_cells_once_its_neighbour_has_ended(start, memory):
-    rig = start(memory)
+def reply_beside_a_neighbour(rig, monkeypatch, reload):
+    """The neighbour, and the error in each row of logits that the reply got after its move."""
+    moves, rows = [], []
+    monkeypatch.setattr(Memory, "reload", lambda *args: moves.append(reload(*args)))
+
+    class Watcher(Client):
+        def advance(self, logits):
+            if moves:
+                rows.append((self.tokens, logits.copy()))
+            return super().advance(logits)
+
     with rig.together():
         neighbour = rig.submit(words(1000, 1), words(2, 9))
-        late = []
-        rig.at_batch(3, lambda: late.append(rig.submit(words(50, 2), words(8, 9))))
+        rig.at_batch(3, lambda: rig.submit(words(50, 2), words(8, 9), driver=Watcher))
+    return neighbour, [abs(row - cold_logits(rig.memory, tokens)).max() for tokens, row in rows]
+
+
+@pytest.mark.parametrize("memory", MAIN_MEMORIES)
+def test_a_reply_moves_to_low_cells_once_its_neighbour_has_ended(start, memory, monkeypatch):
+    rig = start(memory)
+    neighbour, errors = reply_beside_a_neighbour(rig, monkeypatch, Memory.reload)
+    assert len(errors) >= 4 and max(errors) < ROUNDING
     assert rig.engine._live._map.span == 58
-    rig.assert_exact(*late)
-    assert rig.ask(join(neighbour.tokens, words(5, 3))).read == 5
-    assert rig.engine._live._map.span == 1007
+    again = rig.ask(join(neighbour.tokens, words(5, 3)))
+    assert (again.read, rig.engine._live._map.span) == (5, 1007)
+    rig.assert_exact(again)
+
+
+@pytest.mark.parametrize("memory", MAIN_MEMORIES)
+def test_a_move_that_brings_other_state_shows_in_the_logits(start, memory, monkeypatch):
+    def with_other_tokens(memory, sequence):
+        length = memory.context.last_position(sequence) + 1
+        memory.context.remove(sequence)
+        memory.context.decode([Span(sequence, 0, words(length, 7), False)])
+
+    _, errors = reply_beside_a_neighbour(start(memory), monkeypatch, with_other_tokens)
+    assert max(errors) > ROUNDING
 
 
 @pytest.mark.parametrize("memory", [*MAIN_MEMORIES, "recurrent"])

@@ -192,8 +192,6 @@ def test_few_checkpoints_are_kept_where_they_count(eight_checkpoints, protocol, 
 
 @pytest.mark.parametrize("cut", ["max_tokens", "stop", "half_call", "in_thinking"])
 def test_a_cut_off_turn_comes_back_as_the_client_has_it(server_with, protocol, cut):
-    if cut == "stop" and protocol.name == "responses":
-        pytest.skip("Responses has no stop strings")
     agent = Agent(server_with(old_reasoning="keep"), protocol)
     said = thought(f"Long thought. {filler(20)}", f"Partial text HALT more\n{CALL}")
     upto = {"max_tokens": " HALT", "half_call": "<parameter=content", "in_thinking": "\n</think>"}

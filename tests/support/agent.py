@@ -1,4 +1,4 @@
-"""A client for cache tests. Every reply's usage is checked against the count at `llama_decode`."""
+"""A client for cache tests. Every reply's usage is checked against the count at `llama_process`."""
 
 import json
 import random

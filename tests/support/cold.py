@@ -16,7 +16,7 @@ class ColdModel:
         params.n_threads = params.n_threads_batch = 1
         params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
         self._context = llama_cpp.llama_init_from_model(self._model, params)
-        self._batch = llama_cpp.llama_batch_init(max_tokens, 0, 1)
+        self._batch = llama_cpp.llama_batch_ext_init(self._context)
         self._size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
 
     def logprobs(self, prompt_ids, reply_ids):
@@ -37,12 +37,13 @@ class ColdModel:
     def _at(self, ids, positions):
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
         batch, wanted = self._batch, set(positions)
-        batch.n_tokens = len(ids) - 1
+        llama_cpp.llama_batch_ext_clear(batch)
         for position, token in enumerate(ids[:-1]):
-            batch.token[position], batch.pos[position] = token, position
-            batch.n_seq_id[position], batch.seq_id[position][0] = 1, 0
-            batch.logits[position] = position + 1 in wanted
-        assert llama_cpp.llama_decode(self._context, batch) == 0
+            assert llama_cpp.llama_batch_ext_add_token(batch, 0, token) == position
+            llama_cpp.llama_batch_ext_set_pos(batch, position, llama_cpp.llama_pos(position))
+            llama_cpp.llama_batch_ext_set_output_logits(batch, position, position + 1 in wanted)
+        kind = llama_cpp.LLAMA_PROCESS_TYPE_DECODE
+        assert llama_cpp.llama_process(self._context, kind, batch) == 0
         values = []
         for position in positions:
             pointer = llama_cpp.llama_get_logits_ith(self._context, int(position) - 1)
@@ -51,7 +52,7 @@ class ColdModel:
         return np.array(values)
 
     def close(self):
-        llama_cpp.llama_batch_free(self._batch)
+        llama_cpp.llama_batch_ext_free(self._batch)
         llama_cpp.llama_free(self._context)
         llama_cpp.llama_model_free(self._model)
 

@@ -139,12 +139,11 @@ class Responses:
     path = "/v1/responses"
 
     def body(self, messages, tools, *, max_tokens=None, stop=None, force=None):
-        assert stop is None, "Responses has no stop strings"
         body = {"model": "m", "input": [item for m in messages for item in self._items(m)]}
         body["tools"] = [{"type": "function", **tool} for tool in tools]
         if force:
             body["tool_choice"] = {"type": "function", "name": force}
-        return body | {"max_output_tokens": max_tokens}
+        return body | {"max_output_tokens": max_tokens, "stop": stop}
 
     def _items(self, message):
         match message:

@@ -15,23 +15,24 @@ from strata.api.server import Server, bind, url_of
 from strata.monitor import Monitor
 from strata.service import Service
 from strata.settings import Settings
+from tests.support.batches import entries_of
 
 TEST_SETTINGS = {"threads": 1, "flash_attn": "off", "ctx_size": 16384, "cache_disk_mib": 0}
 
 # Servers by the address of their llama.cpp context.
 _watched = {}
-_real_decode = llama_cpp.llama_decode
+_real_decode = llama_cpp.llama_process
 
 
-def _decode(context, batch):
+def _decode(context, kind, batch):
     server = _watched.get(ctypes.cast(context, ctypes.c_void_p).value)
     if server is None:
-        return _real_decode(context, batch)
+        return _real_decode(context, kind, batch)
     time.sleep(server.decode_delay_seconds)
-    status = _real_decode(context, batch)
+    status = _real_decode(context, kind, batch)
     if status == 0:
-        server.decoded_tokens += batch.n_tokens
-        server.decoded_by_id.update(batch.token[: batch.n_tokens])
+        server.decoded_tokens += len(entries_of(batch))
+        server.decoded_by_id.update(entry.token for entry in entries_of(batch))
     return status
 
 
@@ -44,7 +45,7 @@ def _watching_new_contexts(server):
         _watched[ctypes.cast(context, ctypes.c_void_p).value] = server
         return context
 
-    llama_cpp.llama_init_from_model, llama_cpp.llama_decode = init, _decode
+    llama_cpp.llama_init_from_model, llama_cpp.llama_process = init, _decode
     try:
         yield
     finally:

@@ -1,4 +1,8 @@
-"""The HTTP protocols: each turns a body into a `Request`, and a reply's events into its format."""
+"""The HTTP server. Each protocol turns a body into a `Request`, and events into its format.
+
+Thread: the event loop, which never waits for the model.
+May import: service and all below it.
+"""
 
 from strata.api.app import create_app
 

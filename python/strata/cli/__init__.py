@@ -1,4 +1,8 @@
-"""The `strata` command."""
+"""The `strata` command: its subcommands and flags.
+
+Thread: the main one.
+May import: any package.
+"""
 
 from importlib import import_module
 from typing import Any

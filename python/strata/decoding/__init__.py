@@ -1,4 +1,8 @@
-"""What happens to each row of logits: sampling, constraints, continuations and stop strings."""
+"""Logits to tokens to events: sampling, constraints, continuations and stop strings.
+
+Thread: a turn is made on a worker, and then belongs to the engine's.
+May import: dialects, and the engine's `Step`.
+"""
 
 from strata.decoding.factory import TurnFactory
 from strata.decoding.output import Sampled

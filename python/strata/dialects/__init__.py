@@ -1,4 +1,10 @@
-"""How model families spell reasoning and tool calls: one parser, and a row of data for each."""
+"""How model families spell reasoning and tool calls: a row of data for each.
+
+`parsing` and `grammar` both read the rows.
+
+Thread: any; the rows never change.
+May import: only the shared types.
+"""
 
 from strata.dialects.detection import detect, detect_by_tokens
 from strata.dialects.dialect import Calls, Dialect, text_opening, thinking_is_open

@@ -1,12 +1,15 @@
-"""Restore, read the rest, sample, save: decides only how fast a prompt is served."""
+"""Scheduling, and moving state. It decides only how fast a prompt is served.
 
-from strata.engine.engine import Engine, EngineStats
+Thread: its own, the only one that touches the llama.cpp context.
+May import: llama, store and monitor.
+"""
+
+from strata.engine.engine import Engine
 from strata.engine.job import Driver, Job, Reuse, Step
 
 __all__ = [
     "Driver",
     "Engine",
-    "EngineStats",
     "Job",
     "Reuse",
     "Step",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strata.engine.task import Run
-from strata.llama.binding import Span
+from strata.llama.batch import Span
 
 # With flash attention a CPU reads a shorter batch at half the speed.
 _FAST_BATCH_TOKENS = 64

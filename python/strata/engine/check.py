@@ -9,7 +9,7 @@ import numpy as np
 
 from strata.engine.memory import Memory
 from strata.errors import EngineError
-from strata.llama.binding import Span
+from strata.llama.batch import Span
 from strata.store import Blob, Layout, Segment
 from strata.tokens import Logits, Tokens
 

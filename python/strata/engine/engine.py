@@ -4,7 +4,6 @@ import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 from strata.engine.cache import StateCache
 from strata.engine.job import Job
@@ -14,8 +13,9 @@ from strata.engine.startup import open_memory, reuses_state, state_fingerprint
 from strata.engine.task import Task
 from strata.errors import EngineError, OverloadedError, StrataError
 from strata.llama.model import Model
+from strata.monitor.stats import EngineStats
 from strata.settings import Settings
-from strata.store import StateStore, StoreStats
+from strata.store import StateStore
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +23,6 @@ IDLE_SECONDS = 5.0
 # Most tools return within this, and their round would wait for a read-ahead's batch to end.
 TOOL_SECONDS = 1.0
 _CLOSING = "the server is shutting down"
-
-
-@dataclass(frozen=True)
-class EngineStats:
-    """Read-aheads count as neither queued nor running."""
-
-    queued: int
-    running: int
-    store: StoreStats
 
 
 class Engine:

@@ -9,7 +9,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from strata.errors import EngineError
-from strata.llama.binding import Context, Span
+from strata.llama.batch import Span
+from strata.llama.context import Context
 from strata.llama.model import MemoryKind, Model
 from strata.store import Blob, Layout, Segment
 

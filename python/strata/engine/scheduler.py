@@ -18,7 +18,7 @@ from strata.engine.job import Job, Reuse
 from strata.engine.sequences import LiveSequences
 from strata.engine.task import Run, Task
 from strata.errors import EngineError, StrataError
-from strata.llama.binding import Context
+from strata.llama.context import Context
 from strata.settings import Settings
 from strata.store import CheckpointKind
 from strata.tokens import Logits

@@ -7,7 +7,7 @@ from strata.engine.check import check_restores
 from strata.engine.memory import SEGMENT_TOKENS, Memory
 from strata.errors import EngineError, StartupError
 from strata.llama import binding
-from strata.llama.binding import CACHE_TYPES, MAX_SEQUENCES, Context, ContextOptions
+from strata.llama.context import CACHE_TYPES, MAX_SEQUENCES, Context, ContextOptions
 from strata.llama.devices import available_cores
 from strata.llama.model import MemoryKind, Model
 from strata.settings import Settings

@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from strata.events import Finished
-
-if TYPE_CHECKING:
-    from strata.engine import EngineStats
+from strata.monitor.stats import EngineStats
 
 # From a warm tool round on a GPU to a cold read of a full context on a CPU.
 SECONDS_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
@@ -49,7 +46,7 @@ class Metrics:
     def read_ahead(self, tokens: int) -> None:
         self._read_ahead.inc(tokens)
 
-    def exposition(self, stats: "EngineStats") -> bytes:
+    def exposition(self, stats: EngineStats) -> bytes:
         """Everything, in Prometheus's text format."""
         return generate_latest(self._registry) + generate_latest(_EngineCollector(stats))
 
@@ -64,9 +61,7 @@ class Metrics:
 
 @dataclass(frozen=True)
 class _EngineCollector(Collector):
-    """The figures that the engine and the store keep themselves."""
-
-    stats: "EngineStats"
+    stats: EngineStats
 
     def collect(self) -> Iterator[Metric]:
         stats, store = self.stats, self.stats.store

@@ -1,4 +1,8 @@
-"""Decides what the model sees: a conversation and the frontier records become token ids."""
+"""Decides what the model sees: a conversation and the frontier records become token ids.
+
+Thread: any; a request's prompt is built on a worker.
+May import: template and all below it, but never the engine or llama.
+"""
 
 from strata.prompt.assembly import Materials
 from strata.prompt.builder import Prompt, PromptBuilder

@@ -1,4 +1,8 @@
-"""What Strata keeps between requests: model state, which can be recomputed, and records."""
+"""What Strata keeps between requests: model state, which can be recomputed, and records.
+
+Thread: any, under each store's lock; state files are written by one of its own.
+May import: the Rust core, and monitor.
+"""
 
 from strata._core import Record
 from strata.store.records.store import RecordStore
@@ -10,7 +14,6 @@ from strata.store.state.values import (
     Match,
     Restore,
     Segment,
-    StoreStats,
 )
 
 __all__ = [
@@ -24,5 +27,4 @@ __all__ = [
     "Restore",
     "Segment",
     "StateStore",
-    "StoreStats",
 ]

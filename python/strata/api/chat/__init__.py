@@ -1,4 +1,8 @@
-"""OpenAI Chat Completions."""
+"""OpenAI Chat Completions.
+
+Thread: the event loop.
+May import: the rest of api, but no other protocol.
+"""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,8 @@
-"""Anthropic Messages."""
+"""Anthropic Messages.
+
+Thread: the event loop.
+May import: the rest of api, but no other protocol.
+"""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,8 @@
-"""OpenAI Responses."""
+"""OpenAI Responses.
+
+Thread: the event loop.
+May import: the rest of api, but no other protocol.
+"""
 
 import asyncio
 from functools import partial

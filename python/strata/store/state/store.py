@@ -15,6 +15,7 @@ from typing import Self
 import numpy as np
 
 from strata._core import Budget
+from strata.monitor.stats import StoreStats
 from strata.settings import MIB, Settings
 from strata.store.state.budgets import Budgets
 from strata.store.state.folder import StateFolder
@@ -27,7 +28,6 @@ from strata.store.state.values import (
     Match,
     Restore,
     Segment,
-    StoreStats,
 )
 from strata.store.state.writer import Writer
 from strata.tokens import Logits, Tokens, packed

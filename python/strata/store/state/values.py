@@ -69,16 +69,3 @@ class Body:
     @property
     def size_bytes(self) -> int:
         return self.blob.nbytes + (0 if self.logits is None else self.logits.nbytes)
-
-
-@dataclass(frozen=True, slots=True)
-class StoreStats:
-    ram_bytes: int
-    ram_budget_bytes: int
-    disk_bytes: int
-    disk_budget_bytes: int
-    written_bytes: int
-    segments: int
-    checkpoints: int
-    # Segments and checkpoints given up for a budget. A move to disk does not count.
-    evictions: int

@@ -1,0 +1,25 @@
+"""The figures that the engine and the store keep themselves."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class StoreStats:
+    ram_bytes: int
+    ram_budget_bytes: int
+    disk_bytes: int
+    disk_budget_bytes: int
+    written_bytes: int
+    segments: int
+    checkpoints: int
+    # Segments and checkpoints given up for a budget. A move to disk does not count.
+    evictions: int
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """Read-aheads count as neither queued nor running."""
+
+    queued: int
+    running: int
+    store: StoreStats
