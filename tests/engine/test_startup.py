@@ -14,7 +14,7 @@ from strata.llama.devices import available_cores
 from strata.settings import Settings
 from strata.store import Layout
 from tests.engine.rig import join, words
-from tests.support.assets import scripted, vocabulary_path
+from tests.support.assets import SMOLLM3, scripted, template_path, vocabulary_path
 
 
 @pytest.fixture
@@ -57,6 +57,18 @@ def test_doctor_describes_and_passes_each_memory(tmp_path, memory, kind, state, 
     assert token_bytes <= int(rows["per token"].split()[0].replace(",", "")) < token_bytes + 64
     assert (rows["per checkpoint"] == "none needed") == (memory == "attention")
     assert rows["restore"].startswith("ok")
+
+
+def test_doctor_says_whose_words_list_the_tools(tmp_path):
+    _, own = doctor("attention", tmp_path, "--chat-template-file", template_path(SMOLLM3))
+    assert (own["dialect"], own["tools listed by"]) == ("hermes", "the template")
+    assert "warning" not in own
+
+    file = tmp_path / "odd.jinja"
+    file.write_text(template_path(SMOLLM3).read_text().replace("tool_call>", "odd_call>"))
+    _, odd = doctor("attention", tmp_path, "--chat-template-file", file)
+    assert odd["tools listed by"] == "Strata"
+    assert "does not know" in odd["warning"]
 
 
 @pytest.mark.parametrize("memory", ["hybrid", "attention", "sliding"])

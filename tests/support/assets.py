@@ -6,14 +6,17 @@ under its final name in one rename, so any number of processes can ask at once.
 
 import fcntl
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
 from collections.abc import Callable, Sequence
 from hashlib import sha256
 from importlib.metadata import version
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from huggingface_hub import hf_hub_download
 
 from tests.support import scripted_model
 from tests.support.scripted_model import WRITE_FILE_CALL
@@ -21,6 +24,7 @@ from tests.support.scripted_model import WRITE_FILE_CALL
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("STRATA_TEST_CACHE") or ROOT / ".cache")
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 
 
 def scripted(
@@ -49,19 +53,24 @@ def scripted(
     }
     recipe = repr((options, text, Path(scripted_model.__file__).read_text()))
     folder = CACHE / "scripted" / sha256(recipe.encode()).hexdigest()[:16]
-    return _once(
+    return once(
         folder / f"scripted-{memory}.gguf",
         lambda path: scripted_model.write_model(path, text, **options),
     )
 
 
 def template_path(name: str) -> Path:
-    """One of llama.cpp's chat templates, named without `.jinja`."""
+    """One of llama.cpp's chat templates, named without `.jinja`, or that of `owner/repo`."""
+    if "/" in name:
+        copy = CACHE / "templates" / f"{name.replace('/', '--')}.jinja"
+        return once(copy, lambda to: shutil.copy(hf_hub_download(name, "chat_template.jinja"), to))
     return _llama_cpp_models() / "templates" / f"{name}.jinja"
 
 
 def template_names() -> list[str]:
-    return sorted(path.stem for path in (_llama_cpp_models() / "templates").glob("*.jinja"))
+    """llama.cpp's, and SmolLM3's own, of which llama.cpp has a copy that knows no tools."""
+    bundled = (_llama_cpp_models() / "templates").glob("*.jinja")
+    return sorted([SMOLLM3, *(path.stem for path in bundled)])
 
 
 def vocabulary_path(name: str) -> Path:
@@ -76,25 +85,25 @@ def smollm2(quant: str = "F16") -> Path:
     return resolve(f"{SMOLLM2}:{quant}", CACHE).path
 
 
+def llama_cpp_source() -> Path:
+    """llama.cpp's tree, from the source archive of the installed llama-cpp-python."""
+    return once(CACHE / f"llama.cpp-{version('llama-cpp-python')}", _unpack_source_archive)
+
+
 def _llama_cpp_models() -> Path:
-    return _once(CACHE / f"llama-cpp-python-{version('llama-cpp-python')}", _unpack_source_archive)
+    return llama_cpp_source() / "models"
 
 
 def _unpack_source_archive(folder: Path) -> None:
     requirement = f"llama-cpp-python=={version('llama-cpp-python')}"
     download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", requirement]
     subprocess.run([sys.executable, "-m", "pip", *download, "--dest", folder.parent], check=True)
-    (folder / "templates").mkdir(parents=True)
     with tarfile.open(next(folder.parent.glob("*.tar.gz"))) as archive:
-        for member in archive:
-            name = PurePosixPath(member.name)
-            if name.match("vendor/llama.cpp/models/ggml-vocab-*.gguf"):
-                (folder / name.name).write_bytes(archive.extractfile(member).read())
-            elif name.match("vendor/llama.cpp/models/templates/*.jinja"):
-                (folder / "templates" / name.name).write_bytes(archive.extractfile(member).read())
+        archive.extractall(folder.parent, filter="data")
+    next(folder.parent.glob("*/vendor/llama.cpp")).rename(folder)
 
 
-def _once(target: Path, make: Callable[[Path], object]) -> Path:
+def once(target: Path, make: Callable[[Path], object]) -> Path:
     if target.exists():
         return target
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -10,10 +10,10 @@ import pytest
 
 from strata.dialects import DIALECTS, example_call, thinking_is_open
 from strata.errors import StartupError
-from tests.support.agent import Agent, results
+from tests.support.agent import GREP, Agent, results
 from tests.support.assets import ROOT, template_names
 from tests.support.protocols import MESSAGES, Call, Result, Turn, system, user
-from tests.template.rig import serve_template
+from tests.template.rig import Reference, serve_template
 
 START = [system("Be brief."), user("Write the notes.")]
 TOOL = {"name": "tool_name", "description": "Does a thing.", "parameters": {"type": "object"}}
@@ -33,11 +33,28 @@ ODD_PROPERTIES = [
 ]
 
 
+def rows_naming(name, heading):
+    """Of the table under a heading of docs/models.md."""
+    section = (ROOT / "docs/models.md").read_text().partition(f"## {heading}\n")[2]
+    lines = section.partition("\n#")[0].splitlines()
+    return [line for line in lines if re.search(rf"[|,] `{re.escape(name)}`(,| \|$)", line)]
+
+
 def documented(name):
     """The words that start the template's row in the docs' table."""
-    lines = (ROOT / "docs/models.md").read_text().splitlines()
-    [row] = [line for line in lines if re.search(rf"[|,] `{re.escape(name)}`(,| \|$)", line)]
+    [row] = rows_naming(name, "Templates")
     return row.split("|")[1].strip(" `")
+
+
+def assert_own_words(server, name):
+    """Where a template lists tools, a first request is its own rendering, or the docs say why."""
+    own = Reference(server, name).render(START)
+    is_exception = (
+        GREP["description"] in own and Agent(server).ask(START, max_tokens=1).prompt != own
+    )
+    assert is_exception == (
+        bool(rows_naming(name, "A first request")) or documented(name) == "Unknown syntax"
+    )
 
 
 def assert_chat_and_tool_round(agent, dialect):
@@ -77,6 +94,7 @@ def test_it_serves_or_is_refused(name, caplog):
         dialect = DIALECTS[caplog.text.partition("dialect: ")[2].split()[0]]
         is_unknown = "does not know" in caplog.text
         assert documented(name) == ("Unknown syntax" if is_unknown else dialect.name)
+        assert_own_words(server, name)
         assert_chat_and_tool_round(Agent(server), dialect)
         for messages, tools in odd_requests():
             body = MESSAGES.body(messages, tools)

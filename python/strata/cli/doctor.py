@@ -34,7 +34,7 @@ def doctor(**options: Any) -> None:
         stack.callback(model.close)
         _show("model", f"{settings.model.name} ({model.architecture})")
         _show("memory", model.memory_kind.value)
-        _show("dialect", _dialect(model, settings))
+        _show_template(model, settings)
 
         memory = open_memory(model, settings)
         stack.callback(memory.context.close)
@@ -60,12 +60,17 @@ def doctor(**options: Any) -> None:
         raise click.ClickException(f"restored state gives other logits; try {remedy}")
 
 
-def _dialect(model: Model, settings: Settings) -> str:
+def _show_template(model: Model, settings: Settings) -> None:
     try:
-        return load_format(model.vocabulary, model.chat_template, settings).dialect.name
+        chat_format = load_format(model.vocabulary, model.chat_template, settings)
     except StartupError as error:
         # The state can be checked all the same.
-        return f"none: {error}"
+        _show("dialect", f"none: {error}")
+        return
+    _show("dialect", chat_format.dialect.name)
+    _show("tools listed by", "the template" if chat_format.traits.lists_tools else "Strata")
+    if chat_format.warning:
+        _show("warning", chat_format.warning)
 
 
 def _show(name: str, value: str) -> None:

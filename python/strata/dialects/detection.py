@@ -8,12 +8,13 @@ from dataclasses import replace
 from strata.dialects.dialect import Dialect, Tagged
 from strata.dialects.families import DIALECTS, THINK
 from strata.dialects.parsing.calls import CallReader, LastCall
-from strata.dialects.parsing.scanner import MalformedError, Scanner, finish
+from strata.dialects.parsing.scanner import MalformedError, Scanner, finish, split_format
 from strata.dialects.schema import Schema
 from strata.request import ToolCall
 
 # A call with no opener comes straight after the role's name and any marker that ends its header.
 _ROLE_HEADER = re.compile(r"assistant(<\|end_header_id\|>)?")
+_SYNTAX_TALK = re.compile(r"call|invoke|format|respond|reply|return|action", re.IGNORECASE)
 
 
 def detect(turn_text: str, call: ToolCall, source: str) -> Dialect | None:
@@ -28,14 +29,41 @@ def detect(turn_text: str, call: ToolCall, source: str) -> Dialect | None:
     return _with_thinking(max(readers, key=lambda row: _spelled_as(row, call) in turn_text), source)
 
 
+def detect_by_instructions(text: str, source: str) -> Dialect | None:
+    """For a template that writes no calls: the family whose syntax its tool instructions give."""
+    rows = [row for row in DIALECTS.values() if _opener(row) and _opener(row) in text]
+    if len(rows) > 1:
+        # Families that share an opener differ in what follows it.
+        rows = [row for row in rows if _in_order(_landmarks(row), text)]
+    return _with_thinking(rows[0], source) if rows else None
+
+
+def speaks_of_a_syntax(text: str) -> bool:
+    """Whether tool instructions say how to write a call, in whatever syntax."""
+    return bool(_SYNTAX_TALK.search(text))
+
+
 def detect_by_tokens(special_tokens: Collection[str], source: str) -> Dialect | None:
     """For a template that writes no calls: the one family whose opener the vocabulary has."""
-    rows = [
-        row
-        for row in DIALECTS.values()
-        if row.calls.opener and row.calls.opener.removesuffix("[") in special_tokens
-    ]
+    rows = [row for row in DIALECTS.values() if _opener(row) in special_tokens]
     return _with_thinking(rows[0], source) if len(rows) == 1 else None
+
+
+def _opener(row: Dialect) -> str:
+    return row.calls.opener.removesuffix("[")
+
+
+def _landmarks(row: Dialect) -> list[str]:
+    """The tags and keys that any example of a call would show."""
+    calls = row.calls
+    tags = calls.arguments.open if isinstance(calls.arguments, Tagged) else ""
+    parts = split_format(calls.head + tags)
+    words = (word for part in parts if not part.is_slot for word in re.findall(r"\w+", part.text))
+    return [_opener(row), *words]
+
+
+def _in_order(words: list[str], text: str) -> bool:
+    return bool(re.search(".*?".join(map(re.escape, words)), text, re.DOTALL))
 
 
 def _with_thinking(row: Dialect, source: str) -> Dialect:

@@ -146,6 +146,7 @@ _ROWS = (
         ),
         _THINK_TIGHT,
     ),
+    Dialect("granite-3", _object_list("<|tool_call|>[", "")),
     Dialect("nemotron-2", _object_list("<TOOLCALL>[", "</TOOLCALL>"), _THINK_LINE),
     Dialect(
         "seed-oss",

@@ -38,6 +38,8 @@ class Service:
             vocabulary = self.model.vocabulary
             chat_format = load_format(vocabulary, self.model.chat_template, settings)
             log.info("dialect: %s", chat_format.dialect.name)
+            if chat_format.warning:
+                log.warning(chat_format.warning)
             self.engine = Engine(self.model, settings)
             opened.callback(self.engine.close)
             materials = Materials(

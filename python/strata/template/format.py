@@ -1,6 +1,5 @@
 """Text from a model's own template: a whole conversation, or only what follows a known turn."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -29,10 +28,8 @@ from strata.template.probing import (
     tool_round,
 )
 from strata.template.shaping import Shaper, flattened
-from strata.template.style import Style, options_of, probe_style
+from strata.template.style import THINKING_SWITCHES, Style, options_of, probe_style
 from strata.tokens import Vocabulary
-
-log = logging.getLogger(__name__)
 
 # How a turn's thinking stands at the point where its sampled tokens are left.
 # After a prefill, the client's own text is among them.
@@ -56,6 +53,7 @@ class ChatFormat:
         override = DIALECTS[dialect_name] if dialect_name else None
         findings = probe(self._template, PromptTokenizer(vocabulary, (), source), override)
         self.dialect, self.traits = findings.dialect, findings.traits
+        self.warning = findings.warning
         self.tokenizer = PromptTokenizer(vocabulary, self.dialect.markers, source)
         self.fingerprint = blake2b(
             vocabulary.fingerprint + f"{self.dialect.name}\0{source}".encode(), digest_size=16
@@ -72,7 +70,8 @@ class ChatFormat:
         return self._styles(msgspec.json.encode(options_of(conversation), order="sorted"))
 
     def whole(self, messages: Sequence[Message], frame: Frame) -> str:
-        return self._render(messages, frame.tools, frame.style.options, frame.today, True)
+        setting = frame.tools, frame.style.options, frame.today
+        return self._render(messages, *setting, True, thinks=frame.style.thinks)
 
     def tail(self, messages: Sequence[Message], turn: int, frame: Frame) -> str | None:
         """From the end-of-turn marker of `messages[turn]` through the generation prompt.
@@ -151,9 +150,11 @@ class ChatFormat:
         options: dict[str, Any],
         today: date,
         generation_prompt: bool,
+        *,
+        thinks: bool = False,
     ) -> str:
         def render(messages: Sequence[Message], tools: Sequence[Tool]) -> str:
-            variables = options | self._shaper.variables(messages, tools)
+            variables = options | self._shaper.variables(messages, tools, thinks=thinks)
             variables["add_generation_prompt"] = generation_prompt
             return self._template.render(variables, today)
 
@@ -174,15 +175,20 @@ class ChatFormat:
         options = self.tokenizer.escape_json(msgspec.json.decode(encoded_options))
         closer = self.dialect.think_close
 
-        def render(messages: Sequence[Message], generation_prompt: bool) -> str:
-            return self._render(messages, [TOOL], options, DAY, generation_prompt)
+        def render(messages: Sequence[Message], generation_prompt: bool, **changes: bool) -> str:
+            return self._render(messages, [TOOL], options | changes, DAY, generation_prompt)
 
         try:
             render([QUESTION], True)
         except TemplateRefusalError:
             # Clients name efforts that a template has never heard of.
             options.pop("reasoning_effort", None)
-        return probe_style(options, render, bool(closer) and closer in self._template.source)
+        thinks = bool(closer) and closer in self._template.source
+        if thinks and not options["enable_thinking"]:
+            # A template with no switch leaves the model thinking, whatever the request says.
+            switched_on = dict.fromkeys(THINKING_SWITCHES, True)
+            thinks = render([QUESTION], True) == render([QUESTION], True, **switched_on)
+        return probe_style(options, render, thinks)
 
     def _probe_tail(self, ending: list[Message]) -> Literal["short", "full", "none"]:
         """Whether a tail needs the history, the system text and the real tools."""

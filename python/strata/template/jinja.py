@@ -1,7 +1,7 @@
 """Run a chat template with the helpers that Hugging Face and llama.cpp give it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import date
 from typing import Any, NoReturn
 
@@ -29,7 +29,14 @@ class _GenerationTag(Extension):
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     # Jinja's own filter sorts keys and escapes HTML, which no model was trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+    # In llama.cpp, filters such as `map` give lists, where Jinja's give generators.
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=_as_list, **layout)
+
+
+def _as_list(value: object) -> list[Any]:
+    if not isinstance(value, Iterator):
+        raise TypeError(f"{type(value).__name__} is not JSON")
+    return list(value)
 
 
 def _raise(message: str) -> NoReturn:

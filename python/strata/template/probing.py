@@ -1,20 +1,29 @@
 """Learn what a template can do, and which dialect it speaks, by rendering small conversations."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from itertools import product
 
-from strata.dialects import FALLBACK, Dialect, detect, detect_by_tokens
+from strata.dialects import (
+    FALLBACK,
+    Dialect,
+    detect,
+    detect_by_instructions,
+    detect_by_tokens,
+    speaks_of_a_syntax,
+)
+from strata.dialects.dialect import Thinking
 from strata.errors import StartupError
 from strata.request import Message, Tool, ToolCall
 from strata.template.escaping import PromptTokenizer
 from strata.template.jinja import Template, TemplateRefusalError
 from strata.template.shaping import IdForm, Shaper, Traits
 
-log = logging.getLogger(__name__)
-
+UNREADABLE = (
+    "the chat template has a syntax for tool calls that Strata does not know; the model is asked "
+    "for Hermes JSON instead, which it may follow badly"
+)
 DAY = date(2025, 1, 1)
 TOOL = Tool(
     "probe_tool",
@@ -30,6 +39,8 @@ QUESTION = Message("user", "ProbeQuestion")
 FOLLOW_UP = Message("user", "ProbeFollowUp")
 ANSWER = Message("assistant", "ProbeAnswer", reasoning="ProbeConclusion")
 _LATE_SYSTEM = Message("system", "ProbeReminder")
+# The second is that of the GGUFs of SmolLM3 which were made before its template took `tools`.
+_TOOLS_VARIABLES = ("tools", "xml_tools")
 _ID_FORMS: tuple[IdForm, ...] = ("any", "nine_characters")
 
 
@@ -49,6 +60,7 @@ def tool_round(*numbers: int) -> list[Message]:
 class Findings:
     traits: Traits
     dialect: Dialect
+    warning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -57,7 +69,7 @@ class _Prober:
     tokenizer: PromptTokenizer
 
     def render(self, traits: Traits, messages: Sequence[Message], *tools: Tool) -> str:
-        variables = Shaper(traits, self.tokenizer).variables(messages, tools)
+        variables = Shaper(traits, self.tokenizer).variables(messages, tools, thinks=True)
         options = {"add_generation_prompt": True, "enable_thinking": True}
         return self.template.render(variables | options, DAY)
 
@@ -94,20 +106,48 @@ class _Prober:
                 if f"functions.{TOOL.name}:0" in turn_text:
                     tried = replace(tried, ids="numbered")
                 return Findings(self.tools(tried), dialect or detected)
-        lists_tools = not written and TOOL.description in self.attempt(traits, [QUESTION], TOOL)
-        if lists_tools and dialect is None:
-            # LFM2's list tools and results, and leave the calls to the text of a turn.
-            dialect = detect_by_tokens(self.tokenizer.special_tokens, self.template.source)
-        if written and dialect is None:
-            log.warning(
-                "the chat template writes tool calls in a syntax that Strata does not know; the "
-                "model is asked for Hermes JSON instead, which it may follow badly"
-            )
-        in_text = replace(traits, writes_calls=False, lists_tools=lists_tools)
-        if dialect and lists_tools and self.shows(in_text, [QUESTION, turn, result], TOOL):
-            return Findings(in_text, dialect)
-        plain = replace(in_text, lists_tools=False, writes_results=False)
-        return Findings(plain, dialect or FALLBACK)
+        return self.calls_as_text(traits, dialect, is_unreadable=written)
+
+    def calls_as_text(
+        self, traits: Traits, chosen: Dialect | None, is_unreadable: bool
+    ) -> Findings:
+        """For a template that writes no calls, or with `is_unreadable` none that can be read."""
+        source = self.template.source
+        plain = replace(traits, writes_calls=False, lists_tools=False, writes_results=False)
+        if is_unreadable:
+            return Findings(plain, chosen or FALLBACK, None if chosen else UNREADABLE)
+        told = self.instructions(traits)
+        if not told:
+            return Findings(plain, chosen or FALLBACK)
+        dialect = (
+            chosen
+            or detect_by_instructions(told, source)
+            # LFM2's leave the syntax to the model's training.
+            or detect_by_tokens(self.tokenizer.special_tokens, source)
+        )
+        if dialect is None and speaks_of_a_syntax(told):
+            return Findings(plain, FALLBACK, UNREADABLE)
+        own = replace(traits, writes_calls=False, lacks_syntax=dialect is None)
+        own = replace(own, writes_results=self.shows(own, [QUESTION, *tool_round(1)], TOOL))
+        return Findings(own, dialect or FALLBACK)
+
+    def instructions(self, traits: Traits) -> str:
+        """The lines that a tool adds to a prompt; empty unless they describe that tool."""
+        without = set(self.attempt(traits, [QUESTION]).splitlines())
+        lines = self.attempt(traits, [QUESTION], TOOL).splitlines()
+        added = "\n".join(line for line in lines if line not in without)
+        return added if TOOL.description in added else ""
+
+    def basics(self) -> Traits:
+        """What it takes to have anything rendered."""
+        chat = [QUESTION, Message("assistant", ANSWER.text), FOLLOW_UP]
+        traits = Traits(
+            needs_reasoning=not self.shows(Traits(), chat)
+            and self.shows(Traits(needs_reasoning=True), chat),
+            leading_system=self.shows(Traits(), [SYSTEM, QUESTION]),
+        )
+        named = (replace(traits, tools_variable=name) for name in _TOOLS_VARIABLES)
+        return next(filter(self.instructions, named), traits)
 
     def tools(self, traits: Traits) -> Traits:
         """The finer points of a template that writes calls."""
@@ -116,7 +156,7 @@ class _Prober:
         text = self.attempt(traits, talking, TOOL)
         return replace(
             traits,
-            lists_tools=TOOL.description in self.attempt(traits, [QUESTION], TOOL),
+            lists_tools=bool(self.instructions(traits)),
             parallel_calls=self.shows(traits, [QUESTION, *tool_round(1, 2)], TOOL),
             text_beside_calls=bool(text),
             text_after_results=talking[1].text in text.partition(result.text)[2],
@@ -133,18 +173,29 @@ class _Prober:
             and closed in self.attempt(replace(traits, reasoning_as_block=True), loop, TOOL)
         )
 
+    def thinking_in_text(self, traits: Traits, dialect: Dialect) -> Thinking | None:
+        """The markers, if only a turn's text can put its reasoning where the model wrote it."""
+        loop, thinking = [QUESTION, *tool_round(1)], dialect.thinking
+        if not thinking or thinking.close not in self.template.source:
+            return None
+        if loop[1].reasoning in self.attempt(traits, loop, TOOL):
+            return None
+        text = self.attempt(replace(traits, reasoning_in_text=thinking), loop, TOOL)
+        as_sampled = self.attempt(traits, [QUESTION], TOOL) + thinking.open
+        return thinking if text.startswith(as_sampled) and loop[1].reasoning in text else None
+
 
 def probe(template: Template, tokenizer: PromptTokenizer, dialect: Dialect | None) -> Findings:
     """`dialect` overrides the one detected."""
     prober = _Prober(template, tokenizer)
-    traits = Traits(leading_system=prober.shows(Traits(), [SYSTEM, QUESTION]))
-    found = prober.calls(traits, dialect)
+    found = prober.calls(prober.basics(), dialect)
     traits, dialect = found.traits, found.dialect
     loop = [QUESTION, *tool_round(1)]
     traits = replace(
         traits,
         call_syntax=dialect.calls,
         reasoning_as_block=prober.takes_reasoning_as_block(traits, dialect),
+        reasoning_in_text=prober.thinking_in_text(traits, dialect),
         user_after_user=traits.writes_calls and prober.shows(traits, [QUESTION, FOLLOW_UP]),
         user_after_result=prober.shows(traits, [*loop, FOLLOW_UP], TOOL),
         # A template that counts alternating roles may stumble only over what comes after it.
@@ -154,7 +205,7 @@ def probe(template: Template, tokenizer: PromptTokenizer, dialect: Dialect | Non
         ),
     )
     _check(prober, traits, [SYSTEM, *loop, ANSWER, FOLLOW_UP])
-    return Findings(traits, dialect)
+    return replace(found, traits=traits)
 
 
 def _check(prober: _Prober, traits: Traits, conversation: list[Message]) -> None:

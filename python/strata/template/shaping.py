@@ -9,6 +9,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from strata.dialects import FALLBACK, Calls, example_call, spell_calls
+from strata.dialects.dialect import Thinking
 from strata.dialects.schema import kinds, listed, mapping
 from strata.request import Message, Tool, ToolCall
 from strata.template.arguments import parse_arguments
@@ -28,7 +29,11 @@ class Traits:
     late_system: bool = True
     user_after_user: bool = True
     user_after_result: bool = True
+    # Without this, Strata lists the tools in the system text.
     lists_tools: bool = True
+    tools_variable: str = "tools"
+    # The template's list leaves the model with no way to know how to write a call.
+    lacks_syntax: bool = False
     # Without this, calls are written into the text, in `call_syntax`.
     writes_calls: bool = True
     call_syntax: Calls = FALLBACK.calls
@@ -41,6 +46,10 @@ class Traits:
     arguments_as_text: bool = False
     null_beside_calls: bool = False
     reasoning_as_block: bool = False
+    # Set where the template has no field for reasoning, and takes it as the start of the text.
+    reasoning_in_text: Thinking | None = None
+    # It raises on a turn that has no such field, even an empty one.
+    needs_reasoning: bool = False
     ids: IdForm = "any"
 
 
@@ -49,20 +58,26 @@ class Shaper:
         self.traits = traits
         self._tokenizer = tokenizer
 
-    def variables(self, messages: Sequence[Message], tools: Sequence[Tool]) -> Json:
-        """The template's `messages` and `tools`."""
+    def variables(
+        self, messages: Sequence[Message], tools: Sequence[Tool], *, thinks: bool = False
+    ) -> Json:
+        """The template's messages and tools. `thinks` says that the model's thinking is on."""
         shown = [self._tool(tool) for tool in tools]
         escaped = [self._escaped(message) for message in messages]
+        if thinks and self.traits.reasoning_in_text:
+            escaped = _with_open_reasoning(escaped, self.traits.reasoning_in_text)
         if shown and not self.traits.lists_tools:
-            escaped = self._with_tool_list(escaped, shown)
-            shown = []
+            listed = _TOOL_LIST.format("\n".join(json.dumps(t, ensure_ascii=False) for t in shown))
+            escaped, shown = _with_system_text(escaped, f"{listed}\n\n{self._syntax_note()}"), []
+        elif shown and self.traits.lacks_syntax:
+            escaped = _with_system_text(escaped, self._syntax_note())
         if not self.traits.writes_calls:
             escaped = [self._as_text(message) for message in escaped]
         elif not self.traits.parallel_calls:
             escaped = list(_as_pairs(escaped))
         variables: Json = {"messages": list(self._messages(self._joined(escaped)))}
         # Some templates take an empty list for a list of tools.
-        return variables | {"tools": shown} if shown else variables
+        return variables | {self.traits.tools_variable: shown} if shown else variables
 
     def _tool(self, tool: Tool) -> Json:
         parameters = tool.parameters or {"type": "object", "properties": {}}
@@ -80,12 +95,8 @@ class Shaper:
     def _arguments(self, call: ToolCall) -> Any:
         return self._tokenizer.escape_json(parse_arguments(call.arguments))
 
-    def _with_tool_list(self, messages: list[Message], tools: list[Json]) -> list[Message]:
-        text = _TOOL_LIST.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
-        text += f"\n\nTo call a tool, write:\n{example_call(self.traits.call_syntax)}"
-        if messages and messages[0].role == "system":
-            return [_join(messages[0], Message("system", text)), *messages[1:]]
-        return [Message("system", text), *messages]
+    def _syntax_note(self) -> str:
+        return f"To call a tool, write:\n{example_call(self.traits.call_syntax)}"
 
     def _as_text(self, message: Message) -> Message:
         if message.role == "tool" and not self.traits.writes_results:
@@ -147,7 +158,7 @@ class Shaper:
             if reasoning and traits.reasoning_as_block:
                 thinking = {"type": "thinking", "thinking": reasoning}
                 shaped["content"] = [thinking, {"type": "text", "text": message.text}]
-            elif reasoning:
+            elif reasoning or (traits.needs_reasoning and message.role == "assistant"):
                 shaped |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)
             yield shaped
 
@@ -178,6 +189,24 @@ def flattened(tool: Tool) -> Tool:
     required = [key for key in properties if key in listed(tool.parameters.get("required"))]
     parameters = {"type": "object", "properties": properties, "required": required}
     return replace(tool, parameters=parameters)
+
+
+def _with_system_text(messages: list[Message], text: str) -> list[Message]:
+    if messages and messages[0].role == "system":
+        return [_join(messages[0], Message("system", text)), *messages[1:]]
+    return [Message("system", text), *messages]
+
+
+def _with_open_reasoning(messages: list[Message], thinking: Thinking) -> list[Message]:
+    """The turns since the last answer, which are an open tool loop, start with their thinking."""
+    shown = list(messages)
+    for index, message in reversed(list(enumerate(messages))):
+        if message.role == "assistant" and not message.calls:
+            break
+        if message.reasoning:
+            thought = f"{thinking.open}{thinking.before_close}{message.reasoning}{thinking.closing}"
+            shown[index] = replace(message, text=thought + message.text, reasoning="")
+    return shown
 
 
 def _join(first: Message, second: Message) -> Message:

@@ -18,6 +18,7 @@ _KEEP_REASONING = {
     "truncate_history_thinking": False,
     "drop_thinking": False,
 }
+THINKING_SWITCHES = ("enable_thinking", "thinking")
 _RESERVED = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 
 
@@ -26,6 +27,7 @@ class Style:
     options: dict[str, Any]
     # Equal for options that write a history alike, whatever they do to the generation prompt.
     key: bytes
+    thinks: bool
     # Whether a new user turn changes how the turns before it are written.
     rewrites_history: bool
     # The generation prompt after a user message, and after a tool result.
@@ -35,16 +37,15 @@ class Style:
 def options_of(conversation: Conversation) -> dict[str, Any]:
     given = {k: v for k, v in conversation.template_options.items() if k not in _RESERVED}
     thinking = given.get("enable_thinking", given.get("thinking", conversation.thinking))
-    switches = dict.fromkeys(("enable_thinking", "thinking"), thinking is not False)
+    switches = dict.fromkeys(THINKING_SWITCHES, thinking is not False)
     effort = {"reasoning_effort": conversation.effort} if conversation.effort else {}
     return _KEEP_REASONING | switches | effort | given
 
 
 def probe_style(
-    options: dict[str, Any], render: Callable[[Sequence[Message], bool], str], can_think: bool
+    options: dict[str, Any], render: Callable[[Sequence[Message], bool], str], thinks: bool
 ) -> Style:
     """`render` takes messages and whether to add the generation prompt."""
-    thinks = can_think and bool(options["enable_thinking"])
     full = [SYSTEM, QUESTION, *tool_round(1), ANSWER, FOLLOW_UP, *tool_round(2)]
     history = full if thinks else [replace(message, reasoning="") for message in full]
     asked, looping, next_turn = history[:2], history[:4], history[:6]
@@ -57,6 +58,7 @@ def probe_style(
     return Style(
         options,
         key=blake2b(render(full, False).encode(), digest_size=16).digest(),
+        thinks=thinks,
         rewrites_history=not keeps,
         openings=tuple(_opening(render, messages) for messages in (asked, looping)),
     )
