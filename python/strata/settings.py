@@ -7,6 +7,8 @@ from typing import Literal
 from platformdirs import user_cache_path
 
 MIB = 1024 * 1024
+# Where converted models go, within the cache folder.
+MODELS_FOLDER = "models"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Tiny random Llama checkpoints, and what Transformers would compute from them."""
+"""Tiny random checkpoints, and what Transformers would compute from them."""
 
 import json
 import shutil
@@ -20,6 +20,13 @@ CONFIG = {
     "head_dim": 32,
     "rope_theta": 1000.0,
     "rms_norm_eps": 1e-5,
+}
+SMOLLM3_CHANGES = {
+    "model_type": "smollm3",
+    "architectures": ["SmolLM3ForCausalLM"],
+    "num_hidden_layers": 5,
+    "no_rope_layers": [1, 1, 1, 0, 1],
+    "tie_word_embeddings": True,
 }
 
 
@@ -115,7 +122,9 @@ def reference_logits(config, weights, tokens):
         at = f"model.layers.{layer}"
         h = norm(x, f"{at}.input_layernorm")
         q, k, v = (heads(h, f"{at}.self_attn.{part}_proj") for part in "qkv")
-        scores = np.exp(rotated(q) @ rotated(k).swapaxes(1, 2) / np.sqrt(32) + future)
+        if config["model_type"] != "smollm3" or layer % 4 != 3:
+            q, k = rotated(q), rotated(k)
+        scores = np.exp(q @ k.swapaxes(1, 2) / np.sqrt(32) + future)
         mixed = (scores / scores.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
         x = x + linear(mixed.reshape(len(tokens), -1), f"{at}.self_attn.o_proj")
         h = norm(x, f"{at}.post_attention_layernorm")

@@ -9,7 +9,13 @@ from strata.errors import StartupError
 from strata.llama import load_vocabulary
 from strata.models import resolve
 from strata.models.convert.tokenizer import LLAMA3_SPLIT
-from tests.models.checkpoints import CONFIG, random_weights, reference_logits, save_checkpoint
+from tests.models.checkpoints import (
+    CONFIG,
+    SMOLLM3_CHANGES,
+    random_weights,
+    reference_logits,
+    save_checkpoint,
+)
 from tests.support.assets import vocabulary_path
 
 LLAMA3_ROPE = {
@@ -44,6 +50,7 @@ def edit_json(path, **changes):
         ({"rope_scaling": {"type": "linear", "factor": 4.0}}, "BF16", 1, "", 0.01),
         ({"rope_parameters": {"rope_type": "default", "rope_theta": 50}}, "BF16", 1, "", 0.01),
         ({}, "BF16", 1, ":q8_0", 0.15),
+        (SMOLLM3_CHANGES, "BF16", 2, "", 0.02),
     ],
 )
 def test_llama_cpp_computes_what_transformers_would(
@@ -61,6 +68,15 @@ def test_llama_cpp_computes_what_transformers_would(
     assert np.abs(logits - reference_logits(config, weights, tokens)).max() < tolerance
     assert llama.metadata["general.file_type"] == ("7" if quant else "1")
     llama.close()
+
+
+@pytest.mark.parametrize("quant", ["Q4_0", "Q4_K_M"])
+def test_four_bits_make_a_smaller_file_of_that_type(folder, tmp_path, quant):
+    path = resolve(f"{folder}:{quant}", tmp_path).path
+    file_type = gguf.GGUFReader(path).fields["general.file_type"].contents()
+    assert file_type == gguf.LlamaFileType[f"MOSTLY_{quant}"]
+    assert [file.name for file in path.parent.iterdir()] == [path.name]
+    assert path.stat().st_size < 0.6 * resolve(str(folder), tmp_path).path.stat().st_size
 
 
 def test_a_folder_is_converted_once_until_it_changes(folder, tmp_path):
@@ -128,7 +144,9 @@ def assert_refused(model, cache_dir, reason):
 @pytest.mark.parametrize(
     ("file", "changes", "reason"),
     [
-        ("config", {"model_type": "qwen3", "architectures": None}, "it is qwen3"),
+        ("config", {"model_type": "qwen3", "architectures": None}, "qwen3.*convert_hf_to_gguf"),
+        ("config", SMOLLM3_CHANGES | {"no_rope_layers": [1, 0, 1, 0, 1]}, "not every fourth"),
+        ("config", SMOLLM3_CHANGES | {"use_sliding_window": True}, "sliding window"),
         ("config", {"architectures": ["LlamaForSequenceClassification"]}, "Classification"),
         ("config", {"hidden_act": "gelu"}, "activation is gelu"),
         ("config", {"rope_scaling": {"rope_type": "yarn"}}, "RoPE scaling is yarn"),
@@ -147,7 +165,7 @@ def test_what_cannot_be_reproduced_is_refused(folder, tmp_path, file, changes, r
 
 
 def test_bad_weights_are_refused(folder, tmp_path):
-    assert_refused(f"{folder}:Q4_K_M", tmp_path, "F16 or Q8_0, not to Q4_K_M")
+    assert_refused(f"{folder}:Q2_K", tmp_path, "F16, Q8_0, Q4_K_M, Q4_0, not to Q2_K")
     weights = random_weights(CONFIG)
     assert_refused(save_checkpoint(folder, CONFIG, weights, "I8"), tmp_path, "of type I8")
     weights["lm_head.weight"][0, 0] = 1e6

@@ -148,12 +148,14 @@ def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
 
 
 def test_the_default_falls_back_loudly(hub, tmp_path):
-    hub.add_folder(FALLBACK_MODEL, save_checkpoint(tmp_path / "m", CONFIG, random_weights(CONFIG)))
+    folder = save_checkpoint(tmp_path / "m", CONFIG, random_weights(CONFIG))
+    hub.add_folder("HuggingFaceTB/SmolLM3-3B", folder)
     fallback = hub.resolve("")
-    assert "TOO SMALL FOR REAL AGENT WORK" in fallback.stderr
+    assert f"serving {FALLBACK_MODEL} instead" in fallback.stderr
+    assert fallback.stdout.endswith("Q4_0.gguf")
     assert Path(fallback.stdout).parent == hub.home / "strata" / "models"
 
     hub.add_ggufs(DEFAULT_MODEL.partition(":")[0], GGUFS)
     default = hub.resolve("")
     assert default.stdout.endswith("Big-Q4_K_M.gguf")
-    assert "TOO SMALL" not in default.stderr
+    assert "instead" not in default.stderr

@@ -10,11 +10,12 @@ from strata.errors import StartupError
 from strata.models import hub
 from strata.models.convert.weights import convert, output_type
 from strata.models.names import PART
+from strata.settings import MODELS_FOLDER
 
 log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "unsloth/Qwen3.5-4B-GGUF:Q4_K_M"
-FALLBACK_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FALLBACK_MODEL = "HuggingFaceTB/SmolLM3-3B:Q4_0"
 REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -48,16 +49,12 @@ def _default(cache_dir: Path) -> FoundModel:
         return resolve(DEFAULT_MODEL, cache_dir)
     except hub.UnavailableError as error:
         log.warning("%s", error)
-    found = resolve(FALLBACK_MODEL, cache_dir)
-    for line in (
-        "*" * 68,
-        f"Serving {FALLBACK_MODEL} instead.",
-        "It is TOO SMALL FOR REAL AGENT WORK: use it only to try Strata out.",
-        "Name a better model: strata serve FILE.gguf, or OWNER/REPO:QUANT",
-        "*" * 68,
-    ):
-        log.warning(line)
-    return found
+    log.warning(
+        "serving %s instead, which calls tools but needs exact instructions; for a stronger "
+        "model: strata serve FILE.gguf, or OWNER/REPO:QUANT",
+        FALLBACK_MODEL,
+    )
+    return resolve(FALLBACK_MODEL, cache_dir)
 
 
 def _from_file(path: Path) -> FoundModel:
@@ -98,4 +95,4 @@ def _from_hub(repository: str, quant: str | None, cache_dir: Path) -> FoundModel
 
 
 def _converted_path(stem: str, quant: str | None, cache_dir: Path) -> Path:
-    return cache_dir / "models" / f"{stem}-{(quant or 'F16').upper()}.gguf"
+    return cache_dir / MODELS_FOLDER / f"{stem}-{(quant or 'F16').upper()}.gguf"

@@ -1,4 +1,4 @@
-"""A Llama checkpoint's `config.json`, and what llama.cpp needs to know of it."""
+"""A checkpoint's `config.json`, and what llama.cpp needs to know of it."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,10 +13,18 @@ from strata.errors import StartupError
 
 T = TypeVar("T")
 
+# By `model_type`, which is llama.cpp's name for them too.
+ARCHITECTURES = {"llama": "LlamaForCausalLM", "smollm3": "SmolLM3ForCausalLM"}
+# SmolLM3 is Llama without RoPE in every so many layers. llama.cpp has the number built in.
+NO_ROPE_INTERVAL = 4
+
 
 class CannotConvertError(StartupError):
     def __init__(self, reason: str) -> None:
-        super().__init__(f"cannot convert this model: {reason}; use a GGUF of it")
+        super().__init__(
+            f"cannot convert this model: {reason}; "
+            "use a GGUF of it, or make one with llama.cpp's convert_hf_to_gguf.py"
+        )
 
 
 class Rope(Struct, frozen=True):
@@ -38,6 +46,7 @@ class Rope(Struct, frozen=True):
 class Config(Struct, frozen=True):
     """The defaults are those of Transformers."""
 
+    model_type: str
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -50,8 +59,12 @@ class Config(Struct, frozen=True):
     hidden_act: str = "silu"
     attention_bias: bool = False
     mlp_bias: bool = False
-    tie_word_embeddings: bool = False
-    rope_theta: float = 10000.0
+    tie_word_embeddings: bool | None = None
+    rope_theta: float | None = None
+    # SmolLM3's. In the list, 1 stands for a layer with RoPE.
+    no_rope_layers: list[int] | None = None
+    no_rope_layer_interval: int = NO_ROPE_INTERVAL
+    use_sliding_window: bool = False
     rope_interleaved: bool = False
     # Transformers 5 renamed the first to the second, and moved `rope_theta` into it.
     rope_scaling: Rope | None = None
@@ -73,7 +86,15 @@ class Config(Struct, frozen=True):
 
     @property
     def rope_base(self) -> float:
-        return self.rope.rope_theta or self.rope_theta
+        return self.rope.rope_theta or self.rope_theta or (2e6 if self.is_smollm3 else 1e4)
+
+    @property
+    def is_smollm3(self) -> bool:
+        return self.model_type == "smollm3"
+
+    @property
+    def ties_embeddings(self) -> bool:
+        return self.is_smollm3 if self.tie_word_embeddings is None else self.tie_word_embeddings
 
 
 class Generation(Struct, frozen=True):
@@ -101,9 +122,10 @@ def read_json(path: Path, shape: type[T]) -> T:
 
 def read_config(folder: Path) -> Config:
     identity = read_json(folder / "config.json", _Identity)
-    if identity.model_type != "llama" or identity.architectures not in (None, ["LlamaForCausalLM"]):
+    expected = ARCHITECTURES.get(identity.model_type)
+    if expected is None or identity.architectures not in (None, [expected]):
         name = (identity.architectures or [identity.model_type])[0]
-        raise CannotConvertError(f"it is {name}, and only LlamaForCausalLM is converted")
+        raise CannotConvertError(f"it is {name}, and Strata converts only Llama and SmolLM3")
     config = read_json(folder / "config.json", Config)
     if config.quantization_config:
         raise CannotConvertError("its weights are already quantised")
@@ -113,7 +135,24 @@ def read_config(folder: Path) -> Config:
         raise CannotConvertError(f"its RoPE scaling is {config.rope.kind}")
     if config.rope_interleaved or config.rope.partial_rotary_factor != 1:
         raise CannotConvertError("its RoPE is interleaved or partial")
+    if config.is_smollm3:
+        _check_smollm3(config)
     return config
+
+
+def _check_smollm3(config: Config) -> None:
+    """Refuse what llama.cpp's SmolLM3 would load and then compute otherwise."""
+
+    def with_rope(interval: int) -> list[int]:
+        return [int(n % interval != 0) for n in range(1, config.num_hidden_layers + 1)]
+
+    layers = config.no_rope_layers or with_rope(max(config.no_rope_layer_interval, 1))
+    if layers != with_rope(NO_ROPE_INTERVAL):
+        raise CannotConvertError("the layers without RoPE are not every fourth")
+    if config.use_sliding_window or config.mlp_bias or config.attention_bias:
+        raise CannotConvertError("it is a SmolLM3 with a sliding window or with biases")
+    if config.rope.kind == "llama3":
+        raise CannotConvertError("it is a SmolLM3 with Llama 3's RoPE scaling")
 
 
 def read_generation(folder: Path) -> Generation:

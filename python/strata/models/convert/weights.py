@@ -1,4 +1,4 @@
-"""Converts a Llama checkpoint to GGUF, holding one tensor in memory at a time."""
+"""Writes a checkpoint as a GGUF of half floats, a tensor at a time, for llama.cpp to quantise."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -11,11 +11,12 @@ from tempfile import TemporaryDirectory
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Quant
+from gguf import LlamaFileType
 from numpy.typing import NDArray
 from tqdm import tqdm
 
 from strata.errors import StartupError
+from strata.llama.quantize import quantize
 from strata.models.convert.config import (
     CannotConvertError,
     Config,
@@ -30,7 +31,7 @@ from strata.models.names import safetensors_weights
 
 log = logging.getLogger(__name__)
 
-FILE_TYPES = {Quant.F16: gguf.LlamaFileType.MOSTLY_F16, Quant.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0}
+QUANTS = ("F16", "Q8_0", "Q4_K_M", "Q4_0")
 
 
 @dataclass(frozen=True)
@@ -50,21 +51,18 @@ class _Tensor:
     shape: tuple[int, ...]
     read: Callable[[], NDArray[np.float32]]
 
-    def stored_as(self, wanted: Quant) -> Quant:
-        if len(self.shape) == 1:
-            return Quant.F32
-        block_size, _ = gguf.GGML_QUANT_SIZES[wanted]
-        return wanted if self.shape[-1] % block_size == 0 else Quant.F16
+    @property
+    def dtype(self) -> np.dtype[np.floating]:
+        return np.dtype(np.float32 if len(self.shape) == 1 else np.float16)
 
 
-def output_type(quant: str | None) -> Quant:
-    for kind in FILE_TYPES:
-        if kind.name == (quant or "F16").upper():
-            return kind
-    raise StartupError(f"safetensors can be converted to F16 or Q8_0, not to {quant}")
+def output_type(quant: str | None) -> LlamaFileType:
+    if (name := (quant or "F16").upper()) not in QUANTS:
+        raise StartupError(f"safetensors can be converted to {', '.join(QUANTS)}, not to {quant}")
+    return LlamaFileType[f"MOSTLY_{name}"]
 
 
-def convert(folder: Path, target: Path, quant: Quant) -> None:
+def convert(folder: Path, target: Path, file_type: LlamaFileType) -> None:
     """`target` appears whole or not at all."""
     try:
         config = read_config(folder)
@@ -75,12 +73,16 @@ def convert(folder: Path, target: Path, quant: Quant) -> None:
         target.parent.mkdir(exist_ok=True)
         with TemporaryDirectory(dir=target.parent) as scratch:
             unfinished = Path(scratch) / target.name
-            with closing(gguf.GGUFWriter(unfinished, "llama")) as writer:
+            with closing(gguf.GGUFWriter(unfinished, config.model_type)) as writer:
                 generation = read_generation(folder)
                 writer.add_name(target.stem)
                 write_config(writer, config, generation)
                 write_tokenizer(writer, folder, config, generation)
-                _write_tensors(writer, tensors, quant)
+                _write_tensors(writer, tensors)
+            if file_type is not LlamaFileType.MOSTLY_F16:
+                log.info("quantising")
+                halves, unfinished = unfinished, unfinished.with_suffix(".quantised")
+                quantize(halves, unfinished, file_type)
             unfinished.replace(target)
     except OSError as error:
         raise StartupError(f"cannot convert {folder} to {target}: {error}") from error
@@ -132,7 +134,7 @@ def _slots(config: Config) -> Iterator[_Slot]:
             if config.mlp_bias if p.source.startswith("mlp") else config.attention_bias:
                 yield _Slot(f"{at}.bias", f"{name}.bias", p.shape[:1], p.rotary_heads)
     yield _Slot("model.norm.weight", "output_norm.weight", (width,))
-    if not config.tie_word_embeddings:
+    if not config.ties_embeddings:
         yield _Slot("lm_head.weight", "output.weight", (config.vocab_size, width))
 
 
@@ -145,19 +147,16 @@ def _read(tensor: StoredTensor, rotary_heads: int | None) -> NDArray[np.float32]
     return halves.swapaxes(1, 2).reshape(values.shape)
 
 
-def _write_tensors(writer: gguf.GGUFWriter, tensors: list[_Tensor], quant: Quant) -> None:
-    writer.add_file_type(FILE_TYPES[quant])
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+def _write_tensors(writer: gguf.GGUFWriter, tensors: list[_Tensor]) -> None:
+    writer.add_file_type(LlamaFileType.MOSTLY_F16)
     for tensor in tensors:
-        kind = tensor.stored_as(quant)
-        byte_shape = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
-        writer.add_tensor_info(tensor.name, byte_shape, np.dtype(np.uint8), prod(byte_shape), kind)
+        size_bytes = prod(tensor.shape) * tensor.dtype.itemsize
+        writer.add_tensor_info(tensor.name, tensor.shape, tensor.dtype, size_bytes)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for tensor in tqdm(tensors, desc="converting", unit="tensor", leave=False, disable=None):
-        values, kind = tensor.read(), tensor.stored_as(quant)
-        largest = np.finfo(np.float32 if kind == Quant.F32 else np.float16).max
-        if not np.abs(values).max() <= largest:
-            raise CannotConvertError(f"{tensor.name} has values that {kind.name} cannot hold")
-        writer.write_tensor_data(gguf.quantize(values, kind))
+        values, limits = tensor.read(), np.finfo(tensor.dtype)
+        if not np.abs(values).max() <= limits.max:
+            raise CannotConvertError(f"{tensor.name} has values that F{limits.bits} cannot hold")
+        writer.write_tensor_data(values.astype(tensor.dtype, copy=False))
