@@ -1,6 +1,7 @@
 """The command line, as a process where that matters."""
 
 import json
+import os
 import re
 import shlex
 import signal
@@ -8,7 +9,9 @@ import socket
 import subprocess
 import sys
 from dataclasses import fields
+from types import SimpleNamespace
 
+import httpx
 import pytest
 from click.testing import CliRunner
 
@@ -22,6 +25,7 @@ from strata.settings import Settings
 from tests.cli.loop import FLAGS, ToolLoop
 from tests.support.assets import ROOT, scripted
 from tests.support.process import STRATA, ServerProcess, environment, launch, wait_for
+from tests.support.programs import program
 
 
 def settings(*words):
@@ -188,3 +192,30 @@ def test_a_signal_during_loading_is_not_lost(tmp_path):
     finally:
         server.kill()
     assert "Traceback" not in server.log
+
+
+def test_closing_the_terminal_saves_the_state(tmp_path):
+    loop, (terminal, its_other_end) = ToolLoop(0), os.openpty()
+    words = [*STRATA, "serve", scripted(), *FLAGS, "--port", 0, "--cache-dir", tmp_path]
+    # As the leader of a session on that terminal, it gets the kernel's SIGHUP.
+    command = [program("setsid"), "--ctty", *map(str, words)]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), its_other_end)
+    with subprocess.Popen(command, env=environment(), **streams) as process:
+        os.close(its_other_end)
+        with os.fdopen(terminal) as screen:
+            url = next(line for line in screen if " at http" in line).split()[-1]
+            with httpx.Client(base_url=url, timeout=None, trust_env=False) as http:
+                loop.play(SimpleNamespace(http=http))
+        # And the shell's.
+        process.send_signal(signal.SIGHUP)
+    assert process.returncode == 0
+    with launch(scripted(), *FLAGS, cache_dir=tmp_path) as server:
+        assert loop.play(server)
+
+
+def test_under_nohup_it_outlives_the_terminal(tmp_path):
+    with launch(scripted(), *FLAGS, cache_dir=tmp_path, command=["nohup", *STRATA]) as server:
+        server.process.send_signal(signal.SIGHUP)
+        loop = ToolLoop(0)
+        assert [loop.play(server) for _ in range(3)] == [False, True, True]
+        assert "stop" not in server.log.replace("stop=", "")

@@ -18,10 +18,10 @@ from strata.errors import StartupError
 from strata.monitor import Monitor
 from strata.service import Service
 from strata.settings import Settings
+from strata.signals import on_stop_signals
 
 log = logging.getLogger(__name__)
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # How long running requests have to finish before they are cancelled. Docker kills after 10 s.
 GRACE_SECONDS = 3.0
 # How long clients then have to take the error that tells them so.
@@ -106,24 +106,26 @@ class Server(uvicorn.Server):
 
 
 class _StopRequest:
-    """The first signal asks for an orderly stop. The second ends the process at once."""
+    """The first signal asks for an orderly stop. After it, SIGINT or SIGTERM ends the process.
+
+    SIGHUP never does: a terminal that closes may send two, the shell's and the kernel's.
+    """
 
     def __init__(self) -> None:
         self.made = False
         self.server: Server | None = None
-        for number in STOP_SIGNALS:
-            signal.signal(number, self._handle)
+        on_stop_signals(self._handle)
 
     def _handle(self, _number: int, _frame: FrameType | None) -> None:
         self.made = True
         if self.server:
             self.server.should_exit = True
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def run(settings: Settings, listener: socket.socket) -> None:
-    """Load the model and serve until SIGTERM or Ctrl-C. For the main thread only."""
+    """Load the model and serve until a signal to stop. For the main thread only."""
     # Set before loading, since an exception raised inside one of llama.cpp's callbacks is lost.
     stop = _StopRequest()
     log.info("loading %s", settings.model)

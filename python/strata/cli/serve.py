@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from strata.cli.flags import model_options, server_options, settings_from
+from strata.signals import on_stop_signals
 
 
 @click.command()
@@ -16,10 +17,10 @@ def serve(host: str, port: int, **options: Any) -> None:
     """Serve MODEL over OpenAI's and Anthropic's protocols.
 
     MODEL is a GGUF file, owner/repo[:quant] on Hugging Face, or a repository or folder of
-    Llama-architecture safetensors. The default is unsloth/Qwen3.5-4B-GGUF:Q4_K_M.
+    Llama or SmolLM3 safetensors. The default is unsloth/Qwen3.5-4B-GGUF:Q4_K_M.
     """
-    # Until there is state to save, either signal simply abandons the start.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Until there is state to save, a signal simply abandons the start.
+    on_stop_signals(signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         from strata.api.server import bind, run
         from strata.monitor import configure_logging

@@ -1,0 +1,13 @@
+"""The signals that ask the server to stop."""
+
+import signal
+from collections.abc import Callable
+from types import FrameType
+
+
+def on_stop_signals(handler: Callable[[int, FrameType | None], object]) -> None:
+    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGTERM, handler)
+    # Under nohup the server is meant to outlive its terminal.
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, handler)
