@@ -127,6 +127,8 @@ def test_extensions_work_on_every_protocol(protocol):
         ("responses", {"reasoning": {"effort": "none"}}, False, None),
         ("messages", {}, None, None),
         ("messages", {"thinking": {"type": "disabled"}}, False, None),
+        ("messages", {}, False, None),
+        ("messages", {"reasoning_budget_tokens": 50}, True, None),
         (
             "messages",
             {"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}},

@@ -92,6 +92,7 @@ class Messages:
 
     def body(self, messages, tools, *, max_tokens=None, stop=None, force=None):
         body = {"model": "m", "max_tokens": max_tokens or 32000, "stop_sequences": stop or []}
+        body["thinking"] = {"type": "adaptive"}
         if isinstance(messages[0], Text) and messages[0].role == "system":
             body["system"], messages = messages[0].text, messages[1:]
         body["messages"] = [self._message(message) for message in messages]

@@ -95,7 +95,10 @@ def to_request(body: MessagesBody, owner: str) -> Request:
             _add_input(builder, turn, source)
 
     config = body.output_config or OutputConfig()
-    thinking = body.thinking.type != "disabled" if body.thinking else None
+    # As in Anthropic's API, a model thinks only when asked to. A budget of Strata's own asks too.
+    thinking = (
+        body.thinking.type != "disabled" if body.thinking else bool(body.reasoning_budget_tokens)
+    )
     conversation = builder.conversation(body, config.effort, thinking, builder.take_prefill())
     request = body.request(conversation, owner, "messages", body.max_tokens, body.stop_sequences)
     if body.thinking and body.reasoning_budget_tokens is None:
