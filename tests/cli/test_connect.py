@@ -26,6 +26,19 @@ def test_standard_output_is_the_file_alone(server):
     assert json.loads(run("opencode", "--port", port).stdout)["enabled_providers"] == ["strata"]
 
 
+def test_pi_can_turn_thinking_off(server):
+    (model,) = json.loads(run("pi", "--url", server.url).stdout)["providers"]["strata"]["models"]
+    assert model["thinkingLevelMap"] == {"off": "none"}
+
+
+@pytest.mark.parametrize(("client", "warns"), [("claude", True), ("codex", True), ("pi", False)])
+def test_a_context_too_small_for_the_clients_own_prompt_gets_a_warning(server, client, warns):
+    result = run(client, "--url", server.url)
+    assert result.exit_code == 0
+    assert ("the context holds 4096. Start the server with --ctx-size" in result.stderr) == warns
+    assert "Warning" not in result.stdout
+
+
 def test_no_server_is_one_clear_line():
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))

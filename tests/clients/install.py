@@ -34,13 +34,15 @@ def node_folder(client):
     version = subprocess.check_output([node, "--version"], text=True)
     if client != "pi" or int(version[1:].partition(".")[0]) >= PI_NODE_MAJOR:
         return Path(node).parent
+    return from_conda_forge(f"nodejs={PI_NODE_MAJOR}")
+
+
+def from_conda_forge(*packages):
+    """The folder of programs of an environment with these packages."""
     if not shutil.which("micromamba"):
-        unavailable(f"pi needs Node.js {PI_NODE_MAJOR}, or micromamba to install it")
-    package = f"nodejs={PI_NODE_MAJOR}"
-    return (
-        _installed(package, ["micromamba", "create", "-y", "-c", "conda-forge", package, "-p"])
-        / "bin"
-    )
+        unavailable(f"micromamba is needed to install {', '.join(packages)}")
+    create = ["micromamba", "create", "--quiet", "-y", "-c", "conda-forge", *packages, "-p"]
+    return _installed(packages[0], create) / "bin"
 
 
 def _installed(package, command):

@@ -4,6 +4,7 @@ Usage: session.py CLIENT MODEL EXECUTABLE NODE_FOLDER FOLDER [slow]. Writes FOLD
 """
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -72,6 +73,7 @@ def watch(server, tool_rounds):
             events = await next_events(timeout_seconds)
             if events and isinstance(finished := events[-1], Finished):
                 entry["read"] = finished.report.prompt_tokens - finished.report.cached_tokens
+                entry["prompt"] = finished.report.prompt_tokens
                 entry["floor"] = floor_of(server, finished.prompt_ids.tolist())
                 entry["first_token_seconds"] = finished.timings.first_token_seconds
             return events
@@ -83,13 +85,14 @@ def watch(server, tool_rounds):
     return rounds
 
 
-def run_client(server, client, executable, node_folder, home, slow):
+def run_client(server, client, executable, node_folder, home, *words, slow=False):
+    """In `home`/project. `words` end the client's command line."""
     configuration = home / CONFIGURATION_FILES[client]
     configuration.parent.mkdir(parents=True, exist_ok=True)
     printed = CliRunner().invoke(connect, [client, "--url", server.url, "--api-key", "sesame"])
     configuration.write_text(printed.stdout)
     project = home / "project"
-    project.mkdir()
+    project.mkdir(exist_ok=True)
 
     environment = {"HOME": str(home), "PATH": f"{node_folder}:/usr/bin:/bin", **OFFLINE}
     command = [executable, *ARGUMENTS[client]]
@@ -99,23 +102,29 @@ def run_client(server, client, executable, node_folder, home, slow):
     if client == "claude":
         command = ["sh", "-c", '. "$0" && exec "$@"', configuration, *command]
     return subprocess.run(
-        [*command, PROMPT],
+        [*command, *words],
         cwd=project,
         env=environment,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=1800,
     )
 
 
+def isolated(*command):
+    """The command, in a network namespace that has only loopback."""
+    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    return [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *command]
+
+
 def main(client, model, executable, node_folder, folder, slow=None):
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     settings = {"alias": "local-model", "api_keys": ("sesame",), "heartbeat_seconds": 1.0}
     with serve(Path(model), ctx_size=65536, flash_attn="on", **settings) as server:
         rounds = watch(server, 0 if slow else TOOL_ROUNDS)
         server.slow_decode(SLOW_BATCH_SECONDS if slow else 0)
-        run = run_client(server, client, executable, node_folder, Path(folder) / "home", slow)
+        home = Path(folder) / "home"
+        run = run_client(server, client, executable, node_folder, home, PROMPT, slow=slow)
     outcome = {"status": run.returncode, "output": run.stdout + run.stderr, "rounds": rounds}
     (Path(folder) / "outcome.json").write_text(json.dumps(outcome))
 

@@ -1,14 +1,14 @@
 """The real agents, configured by `strata connect`, with an empty home and no network."""
 
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 
+from strata.cli.connect import PROMPT_TOKENS
 from tests.clients import install
-from tests.clients.session import IDLE_TIMEOUT_MS, TOOL_ROUNDS
+from tests.clients.session import IDLE_TIMEOUT_MS, TOOL_ROUNDS, isolated
 from tests.support.agent import SLACK_TOKENS, call_text
 from tests.support.assets import ROOT, scripted
 
@@ -26,10 +26,9 @@ def session(client, folder, *options):
     call = call_text(tool, **{parameter: "echo marker{}"})
     call = call.removeprefix("<tool_call>").removesuffix("</tool_call>")
     model = scripted("hybrid", call=call, think_tokens=4, call_tokens=2, width=128)
-    isolated = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
     arguments = [client, model, install.executable(client), install.node_folder(client), folder]
     module = [sys.executable, "-m", "tests.clients.session"]
-    subprocess.run([*isolated, *module, *arguments, *options], cwd=ROOT, check=True)
+    subprocess.run(isolated(*module, *arguments, *options), cwd=ROOT, check=True)
     outcome = json.loads((folder / "outcome.json").read_text())
     assert outcome["status"] == 0, outcome["output"]
     return outcome["rounds"]
@@ -40,6 +39,7 @@ def test_tool_rounds_read_the_floor(client, tmp_path):
     rounds = session(client, tmp_path)
     assert [len(entry["results"]) for entry in rounds] == list(range(TOOL_ROUNDS + 1))
     assert all("marker" in result for result in rounds[-1]["results"])
+    assert 0.7 < rounds[0]["prompt"] / PROMPT_TOKENS[client] < 1.2
     for entry in rounds[1:]:
         assert entry["read"] <= entry["floor"] + SLACK_TOKENS < rounds[0]["read"]
 

@@ -112,6 +112,8 @@ def pi(server: Server) -> Recipe:
     model = {
         "id": server.model,
         "reasoning": True,
+        # Otherwise pi sends nothing for "off", and the template's default is to think.
+        "thinkingLevelMap": {"off": "none"},
         "contextWindow": server.context_tokens,
         "maxTokens": server.output_tokens,
     }
@@ -148,6 +150,20 @@ RECIPES: dict[str, Callable[[Server], Recipe]] = {
     "pi": pi,
     "open-webui": open_webui,
 }
+# A first request's instructions and tools, rounded up. `make test-clients` checks these.
+PROMPT_TOKENS = {"claude": 20_000, "codex": 10_000, "opencode": 10_000, "pi": 2_000}
+
+
+def _too_small(client: str, server: Server) -> str | None:
+    own_tokens = PROMPT_TOKENS.get(client, 0)
+    if own_tokens + server.output_tokens <= server.context_tokens:
+        return None
+    roomy = 1 << (2 * own_tokens).bit_length()
+    return (
+        f"{client}'s own prompt takes about {own_tokens} tokens before any work, and it sets "
+        f"{server.output_tokens} aside for a reply, but the context holds {server.context_tokens}. "
+        f"Start the server with --ctx-size {roomy} or more."
+    )
 
 
 def _base_url(url: str | None, host: str, port: int) -> str:
@@ -190,6 +206,9 @@ def connect(client: str, url: str | None, host: str, port: int, api_key: tuple[s
     """
     # Clients insist on some key, even where the server has none.
     key = api_key[0].split(",")[0] if api_key else "local"
-    recipe = RECIPES[client](_ask(_base_url(url, host, port), key))
+    server = _ask(_base_url(url, host, port), key)
+    if warning := _too_small(client, server):
+        click.echo(f"Warning: {warning}", err=True)
+    recipe = RECIPES[client](server)
     click.echo(recipe.hint, err=True)
     click.echo(recipe.configuration)
