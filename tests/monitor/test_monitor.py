@@ -104,6 +104,20 @@ def test_a_file_gets_few_progress_lines(log_to, seconds_per_batch, lines):
     assert "\x1b" not in log.getvalue()
 
 
+def test_a_long_reply_shows_its_tokens_and_their_rate(log_to):
+    log, now = log_to(Terminal()), [0.0]
+    monitor = Monitor(clock=lambda: now[0])
+    monitor.queued("a", Scope(), "chat", REPORT.prompt_tokens)
+    monitor.started("a", REPORT)
+    for tokens in range(1, 26):
+        monitor.wrote("a", tokens)
+        now[0] += 0.125
+    lines = [line.split(" ", 2)[2] for line in log.getvalue().split(ERASE_LINE)[1:]]
+    assert lines == [f"writing {tokens} tokens 8.0/s" for tokens in range(17, 26, 2)]
+    (view,) = monitor.requests(Scope())
+    assert (view.written_tokens, view.tokens_per_second) == (25, 8)
+
+
 def test_a_cancelled_read_keeps_its_position():
     monitor = read_slowly(0)
     assert [(v.state, v.position) for v in monitor.requests(Scope())] == [("reading", 4000)]

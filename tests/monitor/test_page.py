@@ -69,6 +69,7 @@ def test_a_live_tool_loop(page, tmp_path):
             running = pool.submit(agent.ask, messages)
             expect(rows.first).to_contain_text(re.compile(r"Reading [3-9]\d%"))
             page.screenshot(path=os.environ.get("STRATA_SCREENSHOT") or tmp_path / "page.png")
+            expect(rows.first).to_contain_text(re.compile(r"\d+ tokens, [\d.]+ a second"))
             server.slow_decode(0)
             running.result()
         expect(rows.first).to_contain_text("to first token")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from strata.events import Finished, Miss
 from strata.monitor.console import printable
+from strata.monitor.requests import RequestView
 
 BAR_CELLS = 16
 MAX_QUOTED_CHARACTERS = 400
@@ -36,6 +37,16 @@ def progress_line(read_tokens: int, total_tokens: int, seconds: float) -> str:
     return (
         f"reading [{bar:-<{BAR_CELLS}}] {read_tokens}/{total_tokens} {rate:.0f}/s {left:.0f}s left"
     )
+
+
+def writing_line(views: Sequence[RequestView]) -> str:
+    """One line for all the replies under way, so that they do not take turns to erase it."""
+    figures = (
+        f"{view.written_tokens} tokens {view.tokens_per_second:.1f}/s"
+        for view in views
+        if view.tokens_per_second is not None
+    )
+    return f"writing {', '.join(figures)}"
 
 
 def quoted(text: str) -> str:

@@ -10,15 +10,16 @@ from msgspec.structs import replace
 
 from strata.events import Finished, Report
 from strata.monitor.console import PROGRESS
-from strata.monitor.lines import clipped, finished_line, progress_line, quoted
+from strata.monitor.lines import clipped, finished_line, progress_line, quoted, writing_line
 from strata.monitor.metrics import Metrics
 from strata.monitor.requests import History, RequestView
 from strata.request import Scope
 
 log = logging.getLogger(__name__)
 
-# A shorter read is over before anyone wonders about it.
-LONG_READ_SECONDS = 2.0
+# A shorter read or reply is over before anyone wonders about it.
+LONG_SECONDS = 2.0
+_REDRAW_SECONDS = 0.25
 
 
 @dataclass(slots=True)
@@ -26,6 +27,7 @@ class _Active:
     scope: bytes
     view: RequestView
     started_at: float = 0.0
+    first_token_at: float | None = None
 
     @property
     def cached_tokens(self) -> int:
@@ -49,6 +51,7 @@ class Monitor:
         self._lock = Lock()
         self._active: dict[str, _Active] = {}
         self._history = History()
+        self._redraw_at = 0.0
 
     def queued(self, id: str, scope: Scope, route: str, prompt_tokens: int) -> None:
         view = RequestView(id, route, time.time(), prompt_tokens)
@@ -67,9 +70,27 @@ class Monitor:
             request = self._active[id]
             request.move_to(position)
         seconds = self._clock() - request.started_at
-        if seconds >= LONG_READ_SECONDS and request.read_tokens:
+        if seconds >= LONG_SECONDS and request.read_tokens:
             total_tokens = request.view.prompt_tokens - request.cached_tokens
             log.info(progress_line(request.read_tokens, total_tokens, seconds), extra=PROGRESS)
+
+    def wrote(self, id: str, reply_tokens: int) -> None:
+        now = self._clock()
+        with self._lock:
+            request = self._active[id]
+            if request.first_token_at is None:
+                request.first_token_at = now
+            seconds = now - request.first_token_at
+            # The first token came with the prompt's last batch.
+            rate = (reply_tokens - 1) / seconds if seconds else None
+            request.view = replace(
+                request.view, written_tokens=reply_tokens, tokens_per_second=rate
+            )
+            if seconds < LONG_SECONDS or now < self._redraw_at:
+                return
+            self._redraw_at = now + _REDRAW_SECONDS
+            views = [other.view for other in self._active.values()]
+        log.info(writing_line(views), extra=PROGRESS)
 
     def finished(self, id: str, finished: Finished, call_names: Sequence[str]) -> None:
         request = self._end(
@@ -80,6 +101,7 @@ class Monitor:
             timings=finished.timings,
             stop_reason=finished.reason,
             reply_tokens=len(finished.reply_ids),
+            written_tokens=len(finished.reply_ids),
             calls=tuple(map(clipped, call_names)),
         )
         self.metrics.finished(request.view.route, finished)

@@ -29,6 +29,9 @@ class RequestView(Struct, frozen=True):
     reply_tokens: int = 0
     calls: tuple[str, ...] = ()
     error: str | None = None
+    # The reply so far, while it is being written.
+    written_tokens: int = 0
+    tokens_per_second: float | None = None
 
 
 class History:

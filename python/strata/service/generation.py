@@ -28,6 +28,7 @@ class Generation:
     def __init__(self, plan: Plan, turn: Turn, reply: EventStream, monitor: Monitor) -> None:
         self._plan, self._turn, self._reply, self._monitor = plan, turn, reply, monitor
         self.made_calls = False
+        self._written_tokens = 0
         self._report: Report | None = None
         self._queued_at = self._started_at = time.perf_counter()
         self._first_token_at: float | None = None
@@ -43,7 +44,11 @@ class Generation:
     def advance(self, logits: Logits) -> Step:
         if self._first_token_at is None:
             self._first_token_at = time.perf_counter()
-        return self._turn.advance(logits)
+        step = self._turn.advance(logits)
+        if step.tokens:
+            self._written_tokens += len(step.tokens)
+            self._monitor.wrote(self._reply.id, self._written_tokens)
+        return step
 
     def ended(self, error: StrataError | None) -> None:
         if error is not None:

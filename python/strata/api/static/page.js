@@ -58,8 +58,11 @@ function outcome(request, tokens) {
       const time = `Reading ${Math.floor((100 * read) / total)}%`;
       return { time, end: `${count(read)} of ${count(total)} tokens` };
     }
-    case "replying":
-      return { time: "Replying", end: "" };
+    case "replying": {
+      const rate = request.tokens_per_second;
+      const end = `${count(request.written_tokens)} tokens${rate ? `, ${rate.toFixed(1)} a second` : ""}`;
+      return { time: "Replying", end };
+    }
     case "failed":
       return { time: "Failed", end: "" };
     default:
