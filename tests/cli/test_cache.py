@@ -49,6 +49,21 @@ def test_beside_a_server_list_works_and_clear_is_refused(run, server, tmp_path):
     assert len(files_in(tmp_path)) == 6
 
 
+def test_list_names_the_model_of_the_state_and_the_converted_models(run, server, tmp_path):
+    converted = tmp_path / "cache" / "models" / "owner--repo-Q4_0.gguf"
+    converted.parent.mkdir()
+    converted.write_bytes(bytes(3 * 1024 * 1024))
+    _, state, _, model = run("list").output.splitlines()
+    assert "model.gguf: 6 files" in state
+    assert model.split()[:4] == ["model", "3.0", "MiB", "models/owner--repo-Q4_0.gguf,"]
+
+
+def test_state_whose_model_was_not_noted_is_listed_too(run, server, tmp_path):
+    (label,) = tmp_path.glob("cache/state/*.model")
+    label.unlink()
+    assert "an unnamed model: 6 files" in run("list").output
+
+
 def test_clear_leaves_models_and_files_that_are_not_ours(run, server, start, tmp_path):
     server()
     kept = [tmp_path / "cache" / name for name in ("models/a.gguf", "state/notes/todo.txt")]

@@ -185,3 +185,17 @@ def test_a_newcomer_with_a_history_does_not_displace_its_neighbours(start, layou
     newcomer.user_turn(engine)
     engine.store.close()
     assert neighbour.tool_round(start(layout)) == 0
+
+
+def test_an_old_builds_folder_goes_with_its_last_file(start, tmp_path, layout):
+    engine = start(layout, b"old build")
+    converse(engine, 1, 3)
+    engine.store.close()
+    old = set(tmp_path.glob("cache/state/*-*"))
+    assert {path.suffix for path in old} == {"", ".model"}
+
+    engine = start(layout, b"new build", cache_disk_mib=1)
+    for seed in range(2, 14):
+        converse(engine, seed, 5)
+    engine.store.close()
+    assert not any(path.exists() for path in old)

@@ -7,6 +7,7 @@ import click
 
 from strata.cli.flags import cache_dir_option
 from strata.errors import StartupError
+from strata.monitor.console import printable
 from strata.settings import MIB
 from strata.store import inventory
 
@@ -19,20 +20,20 @@ def cache() -> None:
 @cache.command("list")
 @cache_dir_option
 def list_cache(cache_dir: Path) -> None:
-    """Show the saved state and records. Works while a server runs."""
+    """Show the saved state, records and converted models. Works while a server runs."""
     try:
         states = inventory.summarize_state(cache_dir)
         records = inventory.summarize_records(cache_dir)
+        models = inventory.list_models(cache_dir)
     except OSError as error:
         raise StartupError(f"cannot read {cache_dir}: {error}") from error
-    if not states and records is None:
+    if not (states or records or models):
         click.echo(f"Nothing is cached in {cache_dir}")
         return
     click.echo(cache_dir)
     for state in states:
-        written = datetime.fromtimestamp(state.written_ns / 1e9)
-        details = f"{state.files} files, written {written:%Y-%m-%d %H:%M}, in {state.folder}"
-        _echo_row("state", state.size_bytes, details)
+        details = f"{state.files} files, {_written(state.written_ns)}, in {state.folder}"
+        _echo_row("state", state.size_bytes, f"{state.model or 'an unnamed model'}: {details}")
     if records is not None:
         rows = records.rows
         if isinstance(rows, str):
@@ -40,6 +41,9 @@ def list_cache(cache_dir: Path) -> None:
         else:
             details = f"{rows.records} turns, {rows.documents} stored responses and tool sets"
         _echo_row("records", records.size_bytes, details)
+    for model in models:
+        name = model.path.relative_to(cache_dir)
+        _echo_row("model", model.size_bytes, f"{name}, {_written(model.modified_ns)}")
 
 
 @cache.command("clear")
@@ -54,5 +58,9 @@ def clear_cache(cache_dir: Path, state_only: bool) -> None:
     click.echo(f"Freed {freed_bytes / MIB:.1f} MiB in {cache_dir}")
 
 
+def _written(time_ns: int) -> str:
+    return f"written {datetime.fromtimestamp(time_ns / 1e9):%Y-%m-%d %H:%M}"
+
+
 def _echo_row(kind: str, size_bytes: int, details: str) -> None:
-    click.echo(f"  {kind:<8}{size_bytes / MIB:>9.1f} MiB  {details}")
+    click.echo(f"  {kind:<8}{size_bytes / MIB:>9.1f} MiB  {printable(details)}")

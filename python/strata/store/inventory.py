@@ -7,9 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from strata.errors import StartupError
+from strata.settings import MODELS_FOLDER
 from strata.store.folders import DATABASE_FILE, STATE_FOLDER, FolderLock
 from strata.store.records.database import RowCounts, count_rows
-from strata.store.state.folder import list_files
+from strata.store.state.folder import (
+    ListedFile,
+    list_files,
+    list_folders,
+    model_of,
+    remove_if_empty,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +24,7 @@ class StateSummary:
     """The state of one model under one set of cache settings."""
 
     folder: str
+    model: str | None
     files: int
     size_bytes: int
     written_ns: int
@@ -33,11 +41,24 @@ def summarize_state(cache_dir: Path) -> list[StateSummary]:
     """Most recently written first."""
     by_folder = defaultdict(list)
     for file in sorted(list_files(cache_dir / STATE_FOLDER), reverse=True):
-        by_folder[file.path.parent.name].append(file)
+        by_folder[file.path.parent].append(file)
     return [
-        StateSummary(name, len(files), sum(file.size_bytes for file in files), files[0].modified_ns)
-        for name, files in by_folder.items()
+        StateSummary(
+            folder.name,
+            model_of(folder),
+            len(files),
+            sum(file.size_bytes for file in files),
+            files[0].modified_ns,
+        )
+        for folder, files in by_folder.items()
     ]
+
+
+def list_models(cache_dir: Path) -> list[ListedFile]:
+    """The converted models, most recently written first."""
+    paths = filter(Path.is_file, (cache_dir / MODELS_FOLDER).glob("*.gguf"))
+    files = (ListedFile(path.stat().st_mtime_ns, path, path.stat().st_size) for path in paths)
+    return sorted(files, reverse=True)
 
 
 def summarize_records(cache_dir: Path) -> RecordSummary | None:
@@ -64,9 +85,10 @@ def clear(cache_dir: Path, *, records: bool) -> int:
         for path in state_files + (_database_files(cache_dir) if records else []):
             freed_bytes += path.stat().st_size
             path.unlink()
-        for folder in [*{path.parent for path in state_files}, state]:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
+        for folder in list_folders(state):
+            remove_if_empty(folder)
+        with contextlib.suppress(OSError):
+            state.rmdir()
     return freed_bytes
 
 

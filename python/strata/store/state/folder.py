@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import re
 from collections import deque
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from xxhash import xxh3_128_digest
 
-from strata.store.folders import STATE_FOLDER, FolderLock, make_private_folder
+from strata.store.folders import STATE_FOLDER, FolderLock, make_private_folder, open_private
 from strata.store.state import file as state_file
 from strata.store.state.file import Header
 from strata.store.state.values import Body, Layout
@@ -18,7 +19,8 @@ from strata.store.state.values import Body, Layout
 log = logging.getLogger(__name__)
 
 # The user chooses the cache folder, so nothing is counted or deleted that Strata did not name.
-_OWN_FILE = re.compile(r"[0-9a-f]{32}-[a-z]+/[0-9a-f]{32}\.[a-z]+")
+_OWN_FOLDER = re.compile(r"[0-9a-f]{32}-[a-z]+")
+_OWN_FILE = re.compile(rf"{_OWN_FOLDER.pattern}/[0-9a-f]{{32}}\.[a-z]+")
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -37,10 +39,33 @@ def list_files(root: Path) -> Iterator[ListedFile]:
                 yield ListedFile(status.st_mtime_ns, path, status.st_size)
 
 
+def list_folders(root: Path) -> list[Path]:
+    return [path for path in root.glob("*") if _OWN_FOLDER.fullmatch(path.name)]
+
+
+def model_of(folder: Path) -> str | None:
+    """The name of the model whose state is in a fingerprint's folder, if that was noted."""
+    try:
+        return os.fsdecode(_label_of(folder).read_bytes())
+    except OSError:
+        return None
+
+
+def remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+        _label_of(folder).unlink()
+
+
+def _label_of(folder: Path) -> Path:
+    return folder.with_suffix(".model")
+
+
 class StateFolder:
     """Raises OSError if the folder cannot be made, or another process keeps state in it."""
 
-    def __init__(self, cache_dir: Path, layout: Layout, fingerprint: bytes) -> None:
+    def __init__(self, cache_dir: Path, layout: Layout, fingerprint: bytes, model: str) -> None:
+        self._model = model
         self.fingerprint = xxh3_128_digest(fingerprint)
         root = cache_dir / STATE_FOLDER
         make_private_folder(cache_dir)
@@ -77,6 +102,9 @@ class StateFolder:
         # Every time, since the user may delete the cache under a running server.
         for folder in (self.path.parent.parent, self.path.parent, self.path):
             make_private_folder(folder)
+        if not model_of(self.path):
+            with open(_label_of(self.path), "wb", opener=open_private) as label:
+                label.write(os.fsencode(self._model))
         state_file.write(self._path_of(header.name), header, body)
 
     def read(self, name: bytes) -> Body:
@@ -92,8 +120,7 @@ class StateFolder:
         file = self._foreign.popleft()
         self.foreign_bytes -= file.size_bytes
         _delete(file.path)
-        with contextlib.suppress(OSError):
-            file.path.parent.rmdir()
+        remove_if_empty(file.path.parent)
         return True
 
     def close(self) -> None:

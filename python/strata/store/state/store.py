@@ -232,7 +232,7 @@ def _open_folder(layout: Layout, fingerprint: bytes, settings: Settings) -> Stat
     if settings.cache_disk_mib == 0 or settings.prompt_cache == 0:
         return None
     try:
-        return StateFolder(settings.cache_dir, layout, fingerprint)
+        return StateFolder(settings.cache_dir, layout, fingerprint, settings.model.name)
     except OSError as error:
         reason = "another process is using it" if isinstance(error, BlockingIOError) else error
         log.warning("state stays in RAM, and not in %s: %s", settings.cache_dir, reason)
