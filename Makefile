@@ -3,19 +3,20 @@
 #   make run MODEL=owner/repo:Q4_K_M ARGS="--port 8081"
 
 PYTHON ?= python3
+JOBS ?= auto
 BIN := .venv/bin
 CORE := Cargo.toml $(shell find rust -name '*.rs')
 
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: run test lint test-clients bench bench-core
+.PHONY: run test lint test-clients test-trained bench bench-core
 
 run: .venv/installed
 	@exec $(BIN)/strata serve $(if $(MODEL),"$(MODEL)") $(ARGS)
 
 test: .venv/installed-dev
 	cargo test --quiet
-	$(BIN)/pytest --ignore=tests/clients $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadscope $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -27,6 +28,9 @@ lint: .venv/installed-dev
 
 test-clients: .venv/installed-dev .venv/installed-clients
 	$(BIN)/pytest tests/clients $(ARGS)
+
+test-trained: .venv/installed-dev
+	$(BIN)/pytest tests/trained $(ARGS)
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benches $(ARGS)
