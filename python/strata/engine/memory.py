@@ -37,12 +37,13 @@ class Memory:
     def _probe(self) -> None:
         """Learn whether any state cannot roll back, and save what it takes to strip that off."""
         context, spare = self.context, self._spare
+        empty = context.get_state(spare, partial=True)
         if self.kind is MemoryKind.HYBRID:
-            self._no_state = context.get_state(spare, partial=True)
+            self._no_state = empty
         context.decode([Span(spare, 0, np.zeros(1, np.int32), wants_logits=True)])
         partial = context.get_state(spare, partial=True)
-        # A plain attention cache ignores the request for a part.
-        is_plain = len(partial) == len(context.get_state(spare, partial=False))
+        # Asked for that part, a cache that has none gives nothing, or else everything.
+        is_plain = len(partial) in (len(empty), len(context.get_state(spare, partial=False)))
         context.remove(spare)
         self.layout = Layout.SEGMENTS if is_plain else Layout.SEGMENTS_AND_CHECKPOINTS
         if self.window_tokens and not is_plain:
