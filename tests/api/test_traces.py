@@ -54,9 +54,12 @@ def shown_name(name, tools):
 def spelled(line):
     """The recorded reply as Qwen3.5 would write it."""
     recorded, calls = line["reply"], []
+    thinking = line["body"].get("thinking", {"type": "disabled"})["type"]
+    thinks = "/messages" not in line["path"] or thinking != "disabled"
+    thought = f"{recorded.get('reasoning') or ''}</think>" if thinks else ""
     if "format" in line["body"].get("output_config", {}):
         # The mock ignored the schema of a title request, which Strata holds the reply to.
-        return "</think>" + json.dumps({"title": recorded["text"]})
+        return thought + json.dumps({"title": recorded["text"]})
     for call in recorded.get("tool_calls", []):
         try:
             arguments = json.loads(call["arguments"])
@@ -66,7 +69,7 @@ def spelled(line):
         texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
         calls.append(call_text(shown_name(call["name"], line["body"]["tools"]), **texts))
     text = (recorded.get("text") or "") + "\n".join(calls) + recorded.get("text_after", "")
-    return f"{recorded.get('reasoning') or ''}</think>{text}"
+    return thought + text
 
 
 def found_in(value, key):

@@ -125,10 +125,9 @@ def test_extensions_work_on_every_protocol(protocol):
         ("chat", {"reasoning_effort": "ultra"}, None, "ultra"),
         ("chat", {"reasoning_effort": 3}, None, "3"),
         ("responses", {"reasoning": {"effort": "none"}}, False, None),
-        ("messages", {}, None, None),
         ("messages", {"thinking": {"type": "disabled"}}, False, None),
-        ("messages", {}, False, None),
-        ("messages", {"reasoning_budget_tokens": 50}, True, None),
+        ("messages", {"thinking": None}, False, None),
+        ("messages", {"thinking": None, "reasoning_budget_tokens": 50}, True, None),
         (
             "messages",
             {"thinking": {"type": "adaptive"}, "output_config": {"effort": "max"}},

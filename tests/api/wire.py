@@ -23,6 +23,8 @@ def body(protocol, text="Hello", /, **fields):
     """A first turn that shares no cached state with any other."""
     history = "input" if protocol == "responses" else "messages"
     start = {"model": "any-name", "cache_salt": uuid4().hex}
+    if protocol == "messages":
+        start["thinking"] = {"type": "adaptive"}
     return start | {history: [{"role": "user", "content": text}]} | fields
 
 

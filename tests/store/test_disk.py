@@ -8,7 +8,8 @@ import threading
 import pytest
 
 from strata.settings import MIB
-from strata.store import CheckpointKind, Layout, state_file
+from strata.store import CheckpointKind, Layout
+from strata.store.state import file as state_file
 from tests.store.fakes import CELL_BYTES, CHECKPOINT_BYTES, SCOPE, Chat, files_in, join, text
 
 pytestmark = pytest.mark.parametrize("layout", Layout)

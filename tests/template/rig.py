@@ -56,8 +56,8 @@ class Reference:
         self._reasoning_as_block = "Ministral" in name
         self._ends = [server.text_of([token]) for token in vocabulary.end_tokens]
 
-    def render(self, messages, generation_prompt=True):
-        body = CHAT.body(messages, TOOLS)
+    def render(self, messages, generation_prompt=True, tools=TOOLS):
+        body = CHAT.body(messages, tools)
         for message in body["messages"]:
             message["content"] = message["content"] or ""
             for call in message.get("tool_calls", ()):

@@ -10,13 +10,14 @@ import pytest
 
 from strata.dialects import DIALECTS, example_call, thinking_is_open
 from strata.errors import StartupError
-from tests.support.agent import GREP, Agent, results
+from tests.support.agent import Agent, results
 from tests.support.assets import ROOT, template_names
 from tests.support.protocols import MESSAGES, Call, Result, Turn, system, user
 from tests.template.rig import Reference, serve_template
 
 START = [system("Be brief."), user("Write the notes.")]
 TOOL = {"name": "tool_name", "description": "Does a thing.", "parameters": {"type": "object"}}
+KEY = {"type": "string", "description": "A key."}
 ODD_PROPERTIES = [
     {},
     True,
@@ -48,13 +49,13 @@ def documented(name):
 
 def assert_own_words(server, name):
     """Where a template lists tools, a first request is its own rendering, or the docs say why."""
-    own = Reference(server, name).render(START)
-    is_exception = (
-        GREP["description"] in own and Agent(server).ask(START, max_tokens=1).prompt != own
-    )
-    assert is_exception == (
-        bool(rows_naming(name, "A first request")) or documented(name) == "Unknown syntax"
-    )
+    tools = [TOOL | {"parameters": {"type": "object", "properties": {"key": KEY}}}]
+    is_listed = bool(rows_naming(name, "A first request")) or documented(name) == "Unknown syntax"
+    for messages in (START[1:], START):
+        own = Reference(server, name).render(messages, tools=tools)
+        if TOOL["description"] not in own:
+            return
+        assert (Agent(server).ask(messages, tools, max_tokens=1).prompt != own) == is_listed
 
 
 def assert_chat_and_tool_round(agent, dialect):

@@ -35,9 +35,11 @@ def agent(tmp_path_factory):
 def test_plain_tasks_start_with_a_call(agent):
     called = []
     for task, path in TASKS.items():
-        turn = agent.ask([user(task)], [READ], max_tokens=60, extra=PLAIN).turn
+        answer = agent.ask([user(task)], [READ], max_tokens=60, extra=PLAIN)
+        turn = answer.turn
         print(task, turn)
         assert not turn.reasoning
-        calls = [(call.name, json.loads(call.arguments)) for call in turn.calls]
+        whole = turn.calls if answer.stop == "calls" else ()
+        calls = [(call.name, json.loads(call.arguments)) for call in whole]
         called.append(not turn.text and calls == [("read", {"path": path})])
     assert sum(called) >= 3, called

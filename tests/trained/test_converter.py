@@ -24,7 +24,9 @@ def convert_with_llama_cpp(target):
     python = from_conda_forge("pytorch-cpu", "transformers", "sentencepiece") / "python"
     folder = snapshot_download(SMOLLM3, allow_patterns=["*.json", "*.jinja", "model*.safetensors"])
     script = llama_cpp_source() / "convert_hf_to_gguf.py"
-    subprocess.run([python, script, folder, "--outtype", "f16", "--outfile", target], check=True)
+    command = [python, script, folder, "--outtype", "f16", "--outfile", target]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
 
 
 def logits_of(path, ids):

@@ -15,6 +15,7 @@ from strata.request import ToolCall
 # A call with no opener comes straight after the role's name and any marker that ends its header.
 _ROLE_HEADER = re.compile(r"assistant(<\|end_header_id\|>)?")
 _SYNTAX_TALK = re.compile(r"call|invoke|format|respond|reply|return|action", re.IGNORECASE)
+_MAX_EXAMPLE_GAP = 60
 
 
 def detect(turn_text: str, call: ToolCall, source: str) -> Dialect | None:
@@ -34,7 +35,7 @@ def detect_by_instructions(text: str, source: str) -> Dialect | None:
     rows = [row for row in DIALECTS.values() if _opener(row) and _opener(row) in text]
     if len(rows) > 1:
         # Families that share an opener differ in what follows it.
-        rows = [row for row in rows if _in_order(_landmarks(row), text)]
+        rows = [row for row in rows if _shows_example(row, text)]
     return _with_thinking(rows[0], source) if rows else None
 
 
@@ -62,8 +63,10 @@ def _landmarks(row: Dialect) -> list[str]:
     return [_opener(row), *words]
 
 
-def _in_order(words: list[str], text: str) -> bool:
-    return bool(re.search(".*?".join(map(re.escape, words)), text, re.DOTALL))
+def _shows_example(row: Dialect, text: str) -> bool:
+    """Whether the row's landmarks come close together, and not strewn over the tools' schemas."""
+    pattern = f".{{0,{_MAX_EXAMPLE_GAP}}}?".join(map(re.escape, _landmarks(row)))
+    return bool(re.search(pattern, text, re.DOTALL))
 
 
 def _with_thinking(row: Dialect, source: str) -> Dialect:
