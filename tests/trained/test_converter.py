@@ -12,7 +12,7 @@ from tests.support.assets import CACHE, SMOLLM3, llama_cpp_source, once
 from tests.trained.smollm3 import smollm3
 
 TEXT = (
-    "<|im_start|>user\nIt's 12:45, and I'VE counted 1234567 naïve llamas 🦙 in Việt Nam.\r\n\r\n"
+    "<|im_start|>user\nIt's 12:45, and I'VE counted 1234567 naïve llamas 🦙 in Zürich.\r\n\r\n"
     "我想在apple工作, нещо на Български<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n"
     '<tool_call>\n{"name": "write", "arguments": {"path": "a.py"}}\n</tool_call>\n'
     "def fibonacci(n):\n\tif n < 2:  # the base case\n        return  n\n"
@@ -49,3 +49,8 @@ def test_ids_and_predictions_are_those_of_llama_cpps_gguf():
     assert our_best.tolist() == their_best.tolist()
     assert np.abs(our_logits - their_logits).max() < 0.01
     assert ours.piece(int(our_best[-1, 0])) == b" Rome"
+
+
+def test_a_word_that_no_merge_reaches_is_one_token_as_in_the_models_own_tokenizer():
+    """llama.cpp's converter loses the tokenizer's `ignore_merges`, and makes three of this one."""
+    assert load_vocabulary(smollm3()).tokenize(" in Việt Nam").tolist() == [304, 101798, 31074]
