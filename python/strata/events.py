@@ -12,6 +12,22 @@ from strata.tokens import Tokens
 
 StopReason = Literal["end", "tool_calls", "length", "stop_string", "cancelled"]
 Cause = Literal["changed", "old_reasoning", "evicted", "no_checkpoint", "reuse_off"]
+# docs/api.md says what each of these means.
+RepairKind = Literal[
+    "missing_tag",
+    "extra_tag",
+    "missing_opener",
+    "other_syntax",
+    "tool_name",
+    "repeated_key",
+    "quoted_json",
+    "loose_json",
+    "stray_marker",
+    "extra_thinking",
+    "call_in_thinking",
+    "early_end",
+]
+BreakKind = Literal["syntax", "ambiguous", "conflicting_values", "cut_off"]
 
 
 class ReasoningDelta(Struct, frozen=True):
@@ -64,8 +80,22 @@ class Miss(Struct, frozen=True, omit_defaults=True):
     excerpt: str | None = None
 
 
-class Report(Struct, frozen=True):
-    """How a prompt was served: `prompt_tokens = cached_tokens + new_tokens + reread_tokens`."""
+class Repair(Struct, frozen=True):
+    """A slip of the model's that had only one reading."""
+
+    kind: RepairKind
+    tool: str | None = None
+
+
+class BrokenCall(Struct, frozen=True):
+    """A call that the model began, and that could not be read."""
+
+    kind: BreakKind
+    tool: str | None = None
+
+
+class Report(Struct, frozen=True, omit_defaults=True):
+    """How a request was served: `prompt_tokens = cached_tokens + new_tokens + reread_tokens`."""
 
     match: str
     prompt_tokens: int
@@ -75,6 +105,9 @@ class Report(Struct, frozen=True):
     # The part of `cached_tokens` that was read while idle, in expectation of this request.
     read_ahead_tokens: int
     misses: tuple[Miss, ...]
+    # Of the reply, once it has ended.
+    repairs: tuple[Repair, ...] = ()
+    broken_calls: tuple[BrokenCall, ...] = ()
 
 
 class Timings(Struct, frozen=True):
@@ -93,6 +126,8 @@ class Finished(Struct, frozen=True):
     # Every token of the reply: sampled, appended by Strata, and the end token.
     reply_ids: tuple[int, ...]
     reasoning_tokens: int
+    # It was the context, and not the request's limit, that cut the reply off.
+    fills_context: bool = False
 
 
 Delta = ReasoningDelta | TextDelta | CallStart | CallDelta | CallEnd

@@ -86,6 +86,7 @@ class JsonOutput(Struct, frozen=True):
     schema: dict[str, Any]
     name: str = "response"
     strict: bool = False
+    description: str = ""
 
 
 class Scope(Struct, frozen=True):
@@ -111,6 +112,8 @@ class Request(Struct, frozen=True):
     stop: tuple[str, ...] = ()
     tool_choice: ToolChoice = ToolChoice()
     output: JsonOutput | None = None
+    # GBNF for the reply's text.
+    grammar: str | None = None
     # None for the server's own budget; negative for none at all.
     reasoning_budget_tokens: int | None = None
     # None for no log-probabilities; otherwise how many alternatives go with each token.

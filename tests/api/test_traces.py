@@ -69,7 +69,7 @@ def spelled(line):
         texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
         calls.append(call_text(shown_name(call["name"], line["body"]["tools"]), **texts))
     text = (recorded.get("text") or "") + "\n".join(calls) + recorded.get("text_after", "")
-    return thought + text
+    return thought + (text or "Done.")
 
 
 def found_in(value, key):

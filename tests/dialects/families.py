@@ -38,12 +38,29 @@ FAMILIES = {
     "ibm-granite-granite-4.0": "hermes",
     "LFM2.5-8B-A1B": "lfm2",
     "ByteDance-Seed-OSS": "seed-oss",
+    "deepseek-v4.1": "deepseek-v4.1",
+    "Kimi-K3": "kimi-k3",
+    "muse-glimmer": "muse",
+    "MiniMax-M1": "minimax-m1",
+    "MiniMax-M3": "minimax-m3",
+    "Cohere2MoE": "cohere-2-moe",
+    "CohereForAI-c4ai-command-r7b-12-2024-tool_use": "command-r7b",
+    "llama-4": "llama-4",
+    "llama-4-pythonic": "llama-4-pythonic",
+    "meetkai-functionary-medium-v3.1": "functionary-3.1",
+    "thinkingmachines-Inkling": "inkling",
+    "upstage-Solar-Open-100B": "solar-open",
+    "IFM-K2-Horizon": "k2-horizon",
+    "tencent-Hy3": "hunyuan-3",
+    "GigaChat3.1-10B-A1.8B": "gigachat-3.1",
 }
 # The tokens with which these models end a turn, as llama.cpp knows them.
 END_MARKERS = (
     *("<|im_end|>", "<|eot_id|>", "<|call|>", "<|return|>", "<turn|>", "<|tool_response>"),
     *("<｜end▁of▁sentence｜>", "<|end_of_text|>", "[e~[", "<|observation|>", "<seed:eos>"),
-    "<SPECIAL_12>",
+    *("<SPECIAL_12>", "<|end_of_msg|>", "<|eot|>", "<end_of_sentence>", "<|END_OF_TURN_TOKEN|>"),
+    *("<|eom_id|>", "<|content_model_end_sampling|>", "<|calls|>", "<|ifm|im_end|>"),
+    *("<｜hy_eos:opensource｜>", "<|message_sep|>"),
 )
 _QUESTION = {"role": "user", "content": "QUESTION"}
 _LISTED = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
@@ -55,13 +72,14 @@ def _render(template, messages):
     return template.render(variables, date(2025, 1, 1)).partition("QUESTION")[2]
 
 
-def _round(calls):
+def _round(calls, reasoning=""):
     listed = [
         {"id": f"call0000{n}", "type": "function", "function": {"name": name, "arguments": values}}
         for n, (name, values) in enumerate(calls)
     ]
     result = {"role": "tool", "tool_call_id": "call00000", "name": "f", "content": "RESULT"}
-    return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": listed}, result]
+    turn = {"role": "assistant", "content": "", "tool_calls": listed}
+    return [_QUESTION, turn | {"reasoning_content": reasoning}, result]
 
 
 @dataclass(frozen=True)
@@ -72,8 +90,9 @@ class Family:
     def calls_text(self, calls):
         """The template's spelling of (name, arguments) pairs, up to the end of the turn."""
         text = _render(self.template, _round(calls)).rpartition("RESULT")[0]
-        if opener := self.dialect.calls.opener:
-            text = text[text.index(opener) :]
+        syntax = self.dialect.calls
+        if syntax.opener:
+            text = text[text.index(syntax.address.replace("{name}", calls[0][0]) + syntax.opener) :]
         else:
             text = text.removeprefix(_render(self.template, [_QUESTION]))
         return text[: min(text.index(end) for end in END_MARKERS if end in text)]
@@ -84,5 +103,5 @@ def family(name):
     source = template_path(name).read_text()
     template = Template(source, "", "<|im_end|>")
     call = ToolCall("call00000", "f", '{"key": "value"}')
-    text = _render(template, _round([(call.name, json.loads(call.arguments))]))
+    text = _render(template, _round([(call.name, json.loads(call.arguments))], "Hm."))
     return Family(template, detect(text.partition("RESULT")[0], call, source))

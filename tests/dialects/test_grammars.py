@@ -39,6 +39,11 @@ REQUIRED = ToolChoice("required")
 EVERY_DIALECT = pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
 
 
+def spelled(name, calls):
+    text = family(name).calls_text(calls)
+    return text if family(name).dialect.calls.address else text.strip()
+
+
 def fits(arguments):
     spans = arguments.get("spans", [])
     return (
@@ -58,7 +63,10 @@ def test_a_strict_tool_takes_the_templates_own_call(name):
     dialect = family(name).dialect
     calls = [("edit", GOOD), ("edit_note", {"text": "hi", "extra": [1]})]
     calls = calls if dialect.calls.parallel else calls[:1]
-    text = family(name).calls_text(calls).strip()
+    if dialect.name == "minimax-m3":
+        # Its template leaves nulls out.
+        calls = [("edit", GOOD | {"count": 7}), calls[1]]
+    text = spelled(name, calls)
     if dialect.name == "harmony":
         # The model names the function after the channel, and its template before.
         text = dialect.calls.head.format(name="edit") + text.partition("<|message|>")[2]
@@ -84,7 +92,7 @@ def test_a_forced_call_fits_its_schema_whatever_the_model_wants(dialect, marker_
 def test_a_strict_tool_is_held_to_its_schema_once_it_is_called(name):
     dialect = family(name).dialect
     speaker = Speaker(dialect)
-    text = family(name).calls_text([("edit", {"count": 700, "path": "a"})]).strip()
+    text = spelled(name, [("edit", {"count": 700, "path": "a"})])
     text = dialect.calls.opening if dialect.name == "harmony" else text[: text.index("700") + 3]
     script = Script(speaker.tokens(text), prefer=b"<)]}\"',\n")
     _, arguments = speaker.say(script, [EDIT], max_tokens=2000).calls[0]
@@ -102,7 +110,7 @@ def test_no_call_gets_past_a_ban(name):
     dialect = family(name).dialect
     text = family(name).calls_text([("edit_note", {"text": "hi"})])
     outcome = Speaker(dialect).say(text, [NOTE], tool_choice=ToolChoice("none"))
-    assert outcome.calls == [] and dialect.calls.opening not in outcome.written
+    assert outcome.calls == [] and (dialect.calls.sign or text.strip()) not in outcome.written
 
 
 @EVERY_DIALECT
@@ -116,9 +124,9 @@ def test_json_output_is_held_to_its_schema(dialect):
 def test_json_output_leaves_room_for_a_call(name):
     speaker, output = Speaker(family(name).dialect), JsonOutput({"type": "object"})
     calls = [("edit_note", {"text": "hi"})]
-    assert speaker.say(family(name).calls_text(calls).strip(), [NOTE], output=output).calls == calls
+    assert speaker.say(spelled(name, calls), [NOTE], output=output).calls == calls
     answer = '{\n  "name": "<tool_call> x"\n}'
-    assert speaker.say(answer, [NOTE], output=output).text == answer
+    assert speaker.say(speaker.dialect.text_header + answer, [NOTE], output=output).text == answer
 
 
 ODD_PROPERTIES = [

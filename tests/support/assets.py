@@ -23,6 +23,7 @@ from tests.support.scripted_model import WRITE_FILE_CALL
 
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("STRATA_TEST_CACHE") or ROOT / ".cache")
+STAND_INS = Path(__file__).parent / "templates"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 
@@ -60,11 +61,32 @@ def scripted(
 
 
 def template_path(name: str) -> Path:
-    """One of llama.cpp's chat templates, named without `.jinja`, or that of `owner/repo`."""
+    """One of llama.cpp's chat templates, named without `.jinja`, or that of `owner/repo`.
+
+    For families that llama.cpp has none of, there are stand-ins.
+    """
+    if (stand_in := STAND_INS / f"{name}.jinja").exists():
+        return stand_in
+    if name == "deepseek-v4.1":
+        edits = [
+            ("dsml_token = '｜DSML｜'", "dsml_token = '｜DSML｜ '"),
+            ("'tool_calls>", "'calls>"),
+        ]
+        return edited_template("deepseek-ai-DeepSeek-V4", edits)
     if "/" in name:
         copy = CACHE / "templates" / f"{name.replace('/', '--')}.jinja"
         return once(copy, lambda to: shutil.copy(hf_hub_download(name, "chat_template.jinja"), to))
     return _llama_cpp_models() / "templates" / f"{name}.jinja"
+
+
+def edited_template(name: str, edits: Sequence[Sequence[str]]) -> Path:
+    """With each pair's first text replaced by its second."""
+    text = template_path(name).read_text()
+    for old, new in edits:
+        assert old in text
+        text = text.replace(old, new)
+    copy = CACHE / "templates" / f"{sha256(text.encode()).hexdigest()[:16]}.jinja"
+    return once(copy, lambda to: to.write_text(text))
 
 
 def template_names() -> list[str]:

@@ -8,12 +8,13 @@ from functools import cache
 
 from strata.template.jinja import Template
 from tests.support.agent import TOOLS
-from tests.support.assets import scripted, template_names, template_path
+from tests.support.assets import edited_template, scripted, template_names, template_path
 from tests.support.protocols import CHAT
 from tests.support.server import serve
 
 _SPECIAL = re.compile(
     r"<\|[\w:\"]+\|?>|<\w+\|>|<｜[^｜<>]+｜>|\[/?[A-Z_]{4,}\]|</?(?:seed|minimax):\w+>"
+    r"|<\|ifm\|im_start\|>|<beginning_of_sentence>"
 )
 # The tokens with which these models end a turn. The vocabulary's own is `<|im_end|>`.
 _ENDS = (
@@ -21,25 +22,30 @@ _ENDS = (
     *("<｜end▁of▁sentence｜>", "<|end_of_text|>", "[e~[", "<|observation|>", "<seed:eos>"),
     *("<SPECIAL_12>", "<|END_OF_TURN_TOKEN|>", "<end_of_turn>", "<end_of_sentence>", "<|end|>"),
     *("<|assistant_end|>", "<|end_of_msg|>", "<|role_end|>", "<|eot|>", "</assistant>"),
+    *("<|ifm|im_end|>", "<|content_model_end_sampling|>", "<|calls|>", "<|message_sep|>"),
+    *("<｜hy_eos:opensource｜>",),
 )
 KEEP_REASONING = {"preserve_thinking": True, "clear_thinking": False, "drop_thinking": False}
-KEEP_REASONING |= {"truncate_history_thinking": False}
+KEEP_REASONING |= {"truncate_history_thinking": False, "think_render_option": "all"}
 
 
 @cache
 def _all_special_tokens():
-    sources = "".join(template_path(name).read_text() for name in template_names())
+    sources = "".join(template_path(name).read_text() for name in [*template_names(), "llama-4"])
     return sorted(set(_SPECIAL.findall(sources)) - {*_ENDS, "<|im_end|>"})
 
 
 @contextmanager
-def serve_template(name, **settings):
+def serve_template(name, edits=(), **settings):
     """Templates that end their turns alike share a model file."""
-    path = template_path(name)
-    ends = [end for end in _ENDS if end in path.read_text()]
+    path = edited_template(name, edits)
+    source = path.read_text().replace("hy_eos{}", "hy_eos:opensource")
+    ends = [end for end in _ENDS if end in source]
+    ends += ["<|flush|>"] * ("<|calls|>" in ends)
     ends += ["<|user|>"] * ("<|observation|>" in ends)
-    # Harmony's ends a message, and not the turn.
-    inner = [ends.pop()] if "<|call|>" in ends else []
+    # Harmony's and Solar's ends a message, and not the turn.
+    inner = ["<|end|>"] if {"<|call|>", "<|calls|>"} & {*ends} else []
+    ends = [end for end in ends if end not in inner]
     model = scripted(width=128, markers=_all_special_tokens() + inner, end_markers=ends)
     with serve(model, chat_template_file=path, ctx_size=4096, **settings) as server:
         yield server
@@ -65,7 +71,7 @@ class Reference:
             if message["role"] == "tool":
                 message["name"] = "write_file"
             if reasoning := message.get("reasoning_content"):
-                message["thinking"] = reasoning
+                message["thinking"] = message["reasoning"] = reasoning
                 if self._reasoning_as_block:
                     text = {"type": "text", "text": message["content"]}
                     message["content"] = [{"type": "thinking", "thinking": reasoning}, text]

@@ -35,6 +35,8 @@ class Loop:
     def __init__(self, server, name, replay=lambda turn: turn):
         self.agent, self.reference, self.name = Agent(server), Reference(server, name), name
         self.thinking, self.replay = family(name).dialect.thinking, replay
+        # It thinks only when given an effort.
+        self.thinking = None if name == "tencent-Hy3" else self.thinking
         self.sent, self.answers = [*START], []
         self.seen = [user(f"{START[0].text}\n\n{START[1].text}")] if name == NEMO else [*START]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from strata.decoding.guides import GrammarGuide
 from strata.decoding.lexicon import Lexicon
@@ -69,6 +70,15 @@ class Compiler:
             message = f"the tools' schemas cannot be enforced together: {error}"
             raise InvalidRequestError(message, "tools") from None
 
+    def gbnf(self, grammar: str) -> GrammarGuide:
+        """A client's own grammar, in llama.cpp's notation."""
+        try:
+            return self._matcher(gbnf_to_lark(grammar))
+        # The converter raises plain exceptions, and recurses as deep as the grammar nests.
+        except Exception as error:
+            reason = str(error).partition("\n")[0][:200]
+            raise InvalidRequestError(f"grammar is not usable GBNF: {reason}", "grammar") from None
+
     def _held(self, shape: Shape, param: str, alone: Callable[[Shape], Allowed]) -> Shape:
         try:
             self._compile(alone(shape))
@@ -88,9 +98,11 @@ class Compiler:
         return looser
 
     def _compile(self, allowed: Allowed) -> GrammarGuide:
+        return self._matcher(reply_grammar(self.lexicon.dialect, allowed))
+
+    def _matcher(self, grammar: str) -> GrammarGuide:
         """Anew for each request: copies of a matcher share a lexer, and fail when it does."""
         tokenizer = self._shared_tokenizer()
-        grammar = reply_grammar(self.lexicon.dialect, allowed)
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise SchemaError(matcher.get_error().partition("\n")[0][:200])

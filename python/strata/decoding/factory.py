@@ -12,6 +12,7 @@ from strata.decoding.turn import Rules, Sampler, Turn
 from strata.dialects import Dialect
 from strata.dialects.dialect import Calls
 from strata.dialects.grammar.answer import Allowed, Shape
+from strata.dialects.parsing.calls import Offer
 from strata.dialects.parsing.parser import ReplyParser
 from strata.errors import InvalidRequestError
 from strata.events import Event
@@ -50,16 +51,25 @@ class TurnFactory:
         lexicon = compiler.lexicon
         callable_tools = _callable(tools, choice)
         grammar = None
-        if allowed := _allowed(request, tools, callable_tools):
-            grammar = _after_prefill(compiler.guide(allowed), lexicon.dialect, prefill)
+        header = lexicon.dialect.text_header
+        if request.grammar is not None:
+            if callable_tools:
+                raise InvalidRequestError("grammar cannot be used with tools", "grammar")
+            grammar = _after_prefill(compiler.gbnf(request.grammar), "", prefill)
+        elif allowed := _allowed(request, tools, callable_tools):
+            grammar = _after_prefill(compiler.guide(allowed), header, prefill)
         given = Output(request, emit)
         parser = ReplyParser(
             lexicon.dialect,
-            {tool.name: tool.parameters for tool in callable_tools},
+            Offer(
+                {tool.name: tool.parameters for tool in callable_tools},
+                is_guided=grammar is not None or not choice.parallel,
+            ),
             given,
             opening=opening,
             prefilled=bool(prefill),
             close_is_token=lexicon.close_token is not None,
+            is_verbatim=request.output is not None or request.grammar is not None,
         )
         budget = request.reasoning_budget_tokens
         budget = self._default_budget if budget is None else budget
@@ -68,6 +78,8 @@ class TurnFactory:
             budget_tokens=budget if budget >= 0 else None,
             top_logprobs=request.top_logprobs,
             grammar=grammar,
+            is_exact=request.grammar is not None,
+            header="" if prefill else header,
             force_call=choice.mode == "required",
             one_call=not choice.parallel,
         )
@@ -103,9 +115,8 @@ def _allowed(request: Request, tools: Sequence[Tool], usable: Sequence[Tool]) ->
     return replace(allowed, answer=Shape(output.name, output.schema, output.strict))
 
 
-def _after_prefill(grammar: GrammarGuide, dialect: Dialect, prefill: str) -> GrammarGuide:
+def _after_prefill(grammar: GrammarGuide, header: str, prefill: str) -> GrammarGuide:
     """A prefill that the grammar cannot have begun with stands before what it holds."""
     if not prefill:
         return grammar
-    header = dialect.text_header
     return grammar.after(header + prefill) or grammar.after(header) or grammar

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.dialects import Dialect
+from strata.dialects.formats import MARKER
 from strata.tokens import Vocabulary
 
 Mask = NDArray[np.bool_]
@@ -22,10 +23,9 @@ class Lexicon:
         endings = set(dialect.turn_ends) - {dialect.message_end}
         self.end_tokens = vocabulary.end_tokens | {specials[e] for e in endings if e in specials}
         thinking = dialect.thinking
-        # A model that was trained to think has a token to start with.
-        self.can_open_thinking = thinking is not None and any(
-            thinking.open.startswith(marker) and marker in specials for marker in dialect.markers
-        )
+        # A model that was trained to think has a token to start with, or else one to end with.
+        tags = MARKER.findall(thinking.open) or [thinking.close] if thinking else []
+        self.can_open_thinking = any(tag in specials for tag in tags)
 
     @cached_property
     def end_mask(self) -> Mask:

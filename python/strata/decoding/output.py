@@ -6,17 +6,20 @@ from dataclasses import dataclass
 
 from strata.decoding.stops import StopStrings
 from strata.events import (
+    BrokenCall,
     CallDelta,
     CallEnd,
     CallStart,
     Event,
     ReasoningDelta,
+    Repair,
     StopReason,
     TextDelta,
 )
 from strata.request import Request, ToolCall
 
 _CALL_ID_BYTES = 8
+_MAX_SLIPS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,8 @@ class Sampled:
     call_labels: tuple[str, ...] = ()
     # Ended by the model with nothing half-written or withheld: `ids` stand for `texts` and `calls`.
     whole: bool
+    repairs: tuple[Repair, ...] = ()
+    broken_calls: tuple[BrokenCall, ...] = ()
 
 
 class Output:
@@ -54,6 +59,9 @@ class Output:
         self._started: CallStart | None = None
         self._arguments: list[str] = []
         self._unsent: list[str] = []
+        self._unsent_kind: type[ReasoningDelta | TextDelta | CallDelta] = TextDelta
+        self.repairs: list[Repair] = []
+        self.broken_calls: list[BrokenCall] = []
         self._is_closed = False
         self.calls: list[ToolCall] = []
         self.call_labels: list[str] = []
@@ -71,17 +79,15 @@ class Output:
 
     def add_reasoning(self, text: str) -> None:
         self._reasoning.append(text)
-        self._emit(ReasoningDelta(text))
+        self._queue(ReasoningDelta, text)
 
     def add_text(self, text: str) -> None:
-        self._close_if_call_broke()
         if self._is_open():
             self._show(self._stops.pass_on(text))
             self.stop_string = self._stops.found
             self._is_closed = self.stop_string is not None
 
     def start_call(self, name: str) -> None:
-        self._close_if_call_broke()
         if self._is_open():
             self.end_text()
             self._runs.append([])
@@ -94,37 +100,55 @@ class Output:
 
     def add_arguments(self, text: str) -> None:
         if text and self._is_open():
-            self._unsent.append(text)
+            self._arguments.append(text)
+            self._queue(CallDelta, text)
 
     def end_call(self, label: str) -> None:
         if self._started and self._is_open():
-            self.send_arguments()
+            self.flush()
             call = self._started
             self.calls.append(ToolCall(call.id, call.name, "".join(self._arguments)))
             self.call_labels.append(label)
             self._emit(CallEnd(call.index))
             self._is_closed = self._one_call
 
-    def send_arguments(self) -> None:
-        """The parser writes arguments in small parts; a token's worth makes one event."""
-        if self._unsent and self._started:
-            text, self._unsent = "".join(self._unsent), []
-            self._arguments.append(text)
+    def add_slip(self, slip: Repair | BrokenCall) -> None:
+        if isinstance(slip, BrokenCall):
+            self.broken_calls = [*self.broken_calls, slip][:_MAX_SLIPS]
+        elif self.repairs[-1:] != [slip]:
+            self.repairs = [*self.repairs, slip][:_MAX_SLIPS]
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether the client has been given nothing but reasoning and white space."""
+        return self._started is None and not "".join(self._runs[0]).strip()
+
+    def flush(self) -> None:
+        """The parser writes in small parts; a token's worth makes one event."""
+        if not self._unsent:
+            return
+        text, self._unsent = "".join(self._unsent), []
+        if self._unsent_kind is ReasoningDelta:
+            self._emit(ReasoningDelta(text))
+        elif self._unsent_kind is TextDelta:
+            self._emit(TextDelta(text))
+        elif self._started:
             self._emit(CallDelta(self._started.index, text))
 
     def end_text(self) -> None:
-        self.send_arguments()
         self._show(self._stops.flush())
+        self.flush()
 
     def _show(self, text: str) -> None:
         if text:
-            self.send_arguments()
             self._runs[-1].append(text)
-            self._emit(TextDelta(text))
+            self._queue(TextDelta, text)
 
-    def _close_if_call_broke(self) -> None:
-        """Nothing may follow half a call: on every protocol, that would pass it off as whole."""
-        self._is_closed |= self._started is not None and self._started.index == len(self.calls)
+    def _queue(self, kind: type[ReasoningDelta | TextDelta | CallDelta], text: str) -> None:
+        if kind is not self._unsent_kind:
+            self.flush()
+        self._unsent_kind = kind
+        self._unsent.append(text)
 
     def _is_open(self) -> bool:
         self.withheld |= self._is_closed

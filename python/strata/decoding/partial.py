@@ -25,6 +25,16 @@ class PartialReply:
     def at_whole_character(self) -> bool:
         return not self._partial
 
+    def empty_answer(self) -> str | None:
+        """What follows the closed thinking, if that is no more than the start of an answer."""
+        dialect, ids = self._lexicon.dialect, self.ids[self.reasoning_tokens :]
+        if not (dialect.thinking and self.reasoning_closed and self.output.is_blank):
+            return None
+        pieces = b"".join(map(self._lexicon.piece, ids))
+        written = self.parser.after_thinking + pieces.decode(errors="replace")
+        frame = dialect.thinking.after_close + dialect.text_header
+        return written if frame.strip().startswith(written.strip()) else None
+
     def add(self, token: int) -> None:
         self.ids.append(token)
         parser, phase = self.parser, self.parser.phase
@@ -36,12 +46,12 @@ class PartialReply:
         elif phase is Phase.THINKING and token == self._lexicon.close_token:
             text = text.removesuffix(self._lexicon.dialect.think_close) + CLOSE_TOKEN
         parser.feed(text)
+        self.output.flush()
         if parser.phase is Phase.THINKING:
+            self.reasoning_closed = False
             if not (self._partial or parser.holds_text):
                 self.reasoning_tokens = len(self.ids)
-            return
-        self.output.send_arguments()
-        if phase is Phase.THINKING:
+        elif phase is Phase.THINKING:
             self.reasoning_tokens, self.reasoning_closed = len(self.ids), True
 
     def add_end(self, token: int) -> None:
@@ -59,7 +69,7 @@ class PartialReply:
             reason = "stop_string"
         elif ended:
             reason = "tool_calls" if output.calls else "end"
-        is_intact = self.parser.whole and not output.withheld
+        is_intact = self.parser.answer.whole and not output.withheld
         return Sampled(
             reason=reason,
             stop_string=output.stop_string,
@@ -72,4 +82,6 @@ class PartialReply:
             calls=tuple(output.calls),
             call_labels=tuple(output.call_labels),
             whole=reason in ("end", "tool_calls") and is_intact,
+            repairs=tuple(output.repairs),
+            broken_calls=tuple(output.broken_calls),
         )

@@ -1,8 +1,8 @@
 """One reply, a row of logits at a time.
 
 Strata may add tokens of its own to the live reply: to close the thinking when its budget is spent
-or when the model ends its turn inside it, and to open a call that the request demands. They are
-evaluated like sampled ones, so nothing is read again.
+or when the model ends its turn inside it, to go on where it ends with nothing said, and to open a
+call that the request demands. They are evaluated like sampled ones, so nothing is read again.
 """
 
 from collections import deque
@@ -17,7 +17,7 @@ from strata.decoding.output import Sampled
 from strata.decoding.partial import PartialReply
 from strata.dialects.parsing.parser import Phase
 from strata.engine.job import Step
-from strata.events import Event, StopReason
+from strata.events import Event, Repair, StopReason
 from strata.tokens import Logits
 
 WRAP_UP = "\n\nI have thought about this enough, and will act on what I have now."
@@ -38,6 +38,10 @@ class Rules:
     top_logprobs: int | None = None
     # Holds what follows the thinking.
     grammar: GrammarGuide | None = None
+    # The grammar is the client's own, and knows nothing of the dialect's framing.
+    is_exact: bool = False
+    # What Strata then writes before the text.
+    header: str = ""
     force_call: bool = False
     one_call: bool = False
 
@@ -60,9 +64,11 @@ class Turn:
         self._emit = emit
         self._guide: Guide | None = None
         self._queued: deque[int] = deque()
-        self._cut_reason: StopReason = "cancelled"
-        self._is_over = False
-        self._has_closed_thinking = False
+        self._cut_reason: StopReason = "cancelled" if rules.max_tokens else "length"
+        self._is_over = not rules.max_tokens
+        self._has_closed_thinking = self._has_gone_on = False
+        # How many of the queued tokens are framing that the guide knows nothing of.
+        self._unguided_tokens = 0
         self._live_end: int | None = None
         self._sampled: Sampled | None = None
         phase = self._parser.phase
@@ -74,7 +80,7 @@ class Turn:
     def advance(self, logits: Logits) -> Step:
         ids = self._reply.ids
         start, self._live_end = len(ids), None
-        if not self._queued:
+        if not (self._queued or self._is_over):
             self._choose(logits)
         # Each token's log-probabilities need a row of their own.
         one_only = self._rules.top_logprobs is not None
@@ -99,15 +105,39 @@ class Turn:
             self._close_thinking(WRAP_UP if budget else "")
             return
         token = self._sampler.sample(logits)
-        if phase is Phase.THINKING and token in self._lexicon.end_tokens:
+        is_end = token in self._lexicon.end_tokens
+        if phase is Phase.THINKING and is_end:
             if not self._parser.interrupt(self._may_stand):
+                self._note_early_end()
                 self._close_thinking("")
                 return
+        elif is_end and not self._has_gone_on and self._go_on(logits):
+            return
         elif phase is Phase.UNDECIDED and self._must_answer(token):
             self._begin_answer(self._reply.undecided_text)
             if self._queued:
                 return
         self._queued.append(self._guided(token, logits, self._guide) if self._guide else token)
+
+    def _go_on(self, logits: Logits) -> bool:
+        """Queue something in place of an end token that would leave the answer empty."""
+        thinking, written = self._dialect.thinking, self._reply.empty_answer()
+        if not thinking or written is None or (self._guide and not self._guide.is_complete):
+            return False
+        allowed = ~self._lexicon.end_mask
+        if self._guide:
+            allowed &= self._guide.mask()
+        elif written != thinking.after_close and thinking.after_close.startswith(written):
+            self._append(thinking.after_close.removeprefix(written))
+        if not self._queued and allowed.any():
+            self._queued.append(self._sampler.sample(logits, allowed))
+        if self._queued:
+            self._note_early_end()
+        return bool(self._queued)
+
+    def _note_early_end(self) -> None:
+        self._has_gone_on = True
+        self._reply.output.add_slip(Repair("early_end"))
 
     def _guided(self, token: int, logits: Logits, guide: Guide) -> int:
         """Sampling again under the mask, only after a miss, gives the masked distribution."""
@@ -126,7 +156,9 @@ class Turn:
             self._is_over = True
             return
         self._sampler.accept(token)
-        if self._guide:
+        if self._unguided_tokens:
+            self._unguided_tokens -= 1
+        elif self._guide:
             self._guide.accept(token)
         phase, held_call = parser.phase, parser.holds_call
         reply.add(token)
@@ -135,12 +167,10 @@ class Turn:
         elif phase is Phase.THINKING and parser.phase is Phase.ANSWERING:
             self._mark_live_end(len(reply.ids))
             self._begin_answer(parser.after_thinking, self._after_close())
-        elif phase is Phase.UNDECIDED and parser.phase is Phase.THINKING:
+        elif phase is not Phase.THINKING and parser.phase is Phase.THINKING:
             self._guide = None
         if rules.one_call and reply.output.calls and not self._guide:
-            closer, written = self._dialect.calls.closer, parser.after_call
-            left = closer.removeprefix(written) if closer.startswith(written) else ""
-            self._guide = ClosingGuide(left, self._lexicon)
+            self._guide = ClosingGuide(parser.answer.unclosed, self._lexicon)
         if reply.output.stop_string is not None or len(reply.ids) >= rules.max_tokens:
             self._cut_reason, self._is_over = "length", True
 
@@ -164,10 +194,21 @@ class Turn:
         grammar = self._rules.grammar
         if grammar is None:
             return
+        if self._rules.is_exact:
+            self._guide = grammar.after("")
+            self._complete(written, lead, self._rules.header)
+            self._unguided_tokens = len(self._queued)
+            return
         self._guide = grammar.after(written) or grammar
-        opening = self._dialect.calls.opening
-        if self._rules.force_call and opening.startswith(written.lstrip()):
-            self._append(("" if written else lead) + opening.removeprefix(written.lstrip()))
+        if self._rules.force_call:
+            self._complete(written, lead, self._dialect.calls.opening)
+
+    def _complete(self, written: str, lead: str, opening: str) -> None:
+        """Append the rest of an opening, unless the reply has gone another way."""
+        if not written:
+            self._append(lead + opening)
+        elif opening.lstrip().startswith(written.lstrip()):
+            self._append(opening.lstrip().removeprefix(written.lstrip()))
 
     def _append(self, text: str) -> None:
         self._queued.extend(self._lexicon.tokenize(text))
@@ -181,11 +222,14 @@ class Turn:
         if not thinking or not self._lexicon.can_open_thinking:
             return False
         text = self._reply.undecided_text + self._lexicon.piece(token).decode(errors="replace")
-        words = text.lstrip()
-        if len(text) - len(words) > _MAX_LEAD_CHARS or token in self._lexicon.end_tokens:
+        text = text.removeprefix(self._dialect.message_start)
+        words, opener, markers = text.lstrip(), thinking.open.lstrip(), self._dialect.markers
+        # White space that turns out to be no lead would break a grammar of the client's.
+        most = len(thinking.open) - len(opener) if self._rules.is_exact else _MAX_LEAD_CHARS
+        if len(text) - len(words) > most or token in self._lexicon.end_tokens:
             return False
-        is_marker_first = not words or words.startswith(self._dialect.markers)
-        return is_marker_first and thinking.open.startswith(words[: len(thinking.open)])
+        is_marker_first = not words or words.startswith(markers) or not opener.startswith(markers)
+        return is_marker_first and opener.startswith(words[: len(opener)])
 
     def _may_stand(self, calls: str) -> bool:
         """Whether calls written inside the thinking, with no guide, are ones that it allows."""

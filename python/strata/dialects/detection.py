@@ -7,13 +7,15 @@ from dataclasses import replace
 
 from strata.dialects.dialect import Dialect, Tagged
 from strata.dialects.families import DIALECTS, THINK
-from strata.dialects.parsing.calls import CallReader, LastCall
-from strata.dialects.parsing.scanner import MalformedError, Scanner, finish, split_format
-from strata.dialects.schema import Schema
+from strata.dialects.formats import split_format
+from strata.dialects.parsing.calls import Offer
+from strata.dialects.parsing.runs import BrokenRunError, Runs
+from strata.dialects.parsing.scanner import Scanner, finish
+from strata.dialects.parsing.sinks import Tape
 from strata.request import ToolCall
 
 # A call with no opener comes straight after the role's name and any marker that ends its header.
-_ROLE_HEADER = re.compile(r"assistant(<\|end_header_id\|>)?")
+_ROLE_HEADER = re.compile(r"assistant(<\|end_header_id\|>|<\|header_end\|>)?")
 _SYNTAX_TALK = re.compile(r"call|invoke|format|respond|reply|return|action", re.IGNORECASE)
 _MAX_EXAMPLE_GAP = 60
 
@@ -27,16 +29,22 @@ def detect(turn_text: str, call: ToolCall, source: str) -> Dialect | None:
     if not readers:
         return None
     # Rows that differ only in white space or in an optional label read each other's calls.
-    return _with_thinking(max(readers, key=lambda row: _spelled_as(row, call) in turn_text), source)
+    best = max(
+        readers, key=lambda row: (_spelled_as(row, call) in turn_text, row.text_header in source)
+    )
+    # Some templates put their markers together from parts.
+    return _with_thinking(best, source + turn_text)
 
 
 def detect_by_instructions(text: str, source: str) -> Dialect | None:
     """For a template that writes no calls: the family whose syntax its tool instructions give."""
-    rows = [row for row in DIALECTS.values() if _opener(row) and _opener(row) in text]
+    rows = [row for row in DIALECTS.values() if row.calls.sign and row.calls.sign in text]
     if len(rows) > 1:
         # Families that share an opener differ in what follows it.
         rows = [row for row in rows if _shows_example(row, text)]
-    return _with_thinking(rows[0], source) if rows else None
+    # One family's call may be a part of another's.
+    best = max(rows, key=lambda row: len(_landmarks(row)), default=None)
+    return best and _with_thinking(best, source)
 
 
 def speaks_of_a_syntax(text: str) -> bool:
@@ -46,12 +54,8 @@ def speaks_of_a_syntax(text: str) -> bool:
 
 def detect_by_tokens(special_tokens: Collection[str], source: str) -> Dialect | None:
     """For a template that writes no calls: the one family whose opener the vocabulary has."""
-    rows = [row for row in DIALECTS.values() if _opener(row) in special_tokens]
+    rows = [row for row in DIALECTS.values() if row.calls.sign in special_tokens]
     return _with_thinking(rows[0], source) if len(rows) == 1 else None
-
-
-def _opener(row: Dialect) -> str:
-    return row.calls.opener.removesuffix("[")
 
 
 def _landmarks(row: Dialect) -> list[str]:
@@ -60,7 +64,7 @@ def _landmarks(row: Dialect) -> list[str]:
     tags = calls.arguments.open if isinstance(calls.arguments, Tagged) else ""
     parts = split_format(calls.head + tags)
     words = (word for part in parts if not part.is_slot for word in re.findall(r"\w+", part.text))
-    return [_opener(row), *words]
+    return [calls.sign, *words]
 
 
 def _shows_example(row: Dialect, text: str) -> bool:
@@ -75,22 +79,24 @@ def _with_thinking(row: Dialect, source: str) -> Dialect:
 
 
 def _reads(dialect: Dialect, text: str, call: ToolCall) -> bool:
+    """Whether the row's own syntax gives the call, with no tag mended."""
     syntax = dialect.calls
-    if syntax.opener:
-        starts = [found.start() for found in re.finditer(re.escape(syntax.opener), text)]
+    if syntax.sign:
+        starts = [found.start() for found in re.finditer(re.escape(syntax.sign), text)]
     else:
         starts = [found.end() for found in _ROLE_HEADER.finditer(text)]
-    tools: dict[str, Schema] = {call.name: {}}
     for start in starts:
-        scan, heard = Scanner(), LastCall()
+        scan, tape = Scanner(), Tape()
         scan.feed(text[start:])
         scan.end()
+        for marker in (dialect.message_start, dialect.message_end):
+            finish(scan.skip(marker))
         try:
-            finish(CallReader(scan, syntax, tools, heard).run())
-        except MalformedError:
+            finish(Runs(scan, replace(dialect, siblings=()), Offer({call.name: {}})).read(tape))
+        except BrokenRunError:
             continue
-        read = (heard.name, json.loads("".join(heard.arguments)))
-        if read == (call.name, json.loads(call.arguments)):
+        read = (tape.name, json.loads("".join(tape.arguments)))
+        if read == (call.name, json.loads(call.arguments)) and tape.kinds <= {"loose_json"}:
             return True
     return False
 

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-_MARKER = re.compile(r"<[^<>{}\s]+>|\[/?[A-Z_]+\]|｜DSML｜")
+from strata.dialects.formats import MARKER, is_marked
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,10 @@ class Thinking:
     # What the template writes on either side of `close`.
     before_close: str = ""
     after_close: str = ""
+    # Openings that models also write.
+    other_opens: tuple[str, ...] = ()
+    # The template's variables that turn thinking off, where `enable_thinking` does not.
+    off_options: tuple[tuple[str, object], ...] = ()
 
     @property
     def closing(self) -> str:
@@ -45,11 +49,27 @@ GEMMA = Inline(quoted_keys=False, raw_quote='<|"|>')
 class Tagged:
     """Arguments written one by one between tags, with strings as they are."""
 
-    # Has the slot `{key}`, and `{string}` if the tag says whether the value is one.
+    # Has the slot `{key}`. `{string}` says whether the value is one, and `{kind}` names its type.
     open: str
     close: str
     # Stands on both sides of a value without being part of it.
     frame: str = ""
+
+
+@dataclass(frozen=True)
+class Nested:
+    """Arguments as elements named by their keys, at any depth, with `prefix` before every tag."""
+
+    prefix: str
+    item: str = "item"
+
+    @property
+    def open(self) -> str:
+        return self.prefix + "<{key}>"
+
+    @property
+    def close(self) -> str:
+        return self.prefix + "</{key}>"
 
 
 @dataclass(frozen=True)
@@ -58,9 +78,10 @@ class Calls:
 
     # Empty where a call is known only by its head, at the start of a message.
     opener: str
-    # Has the slot `{name}`, and `{id}` or `{index}` where the model labels its calls.
+    # Has the slot `{name}`; `{id}` or `{index}` where the model labels its calls; and `{number}`
+    # where the template counts them itself.
     head: str
-    arguments: Inline | Tagged = JSON
+    arguments: Inline | Tagged | Nested = JSON
     tail: str = ""
     closer: str = ""
     # None where every call has an opener and a closer of its own.
@@ -72,11 +93,28 @@ class Calls:
     # Head, arguments and tail make one JSON object, whose keys may come in any order.
     is_object: bool = False
     parallel: bool = True
+    # Where each call is a message of its own: that message's header, which has `{name}`.
+    address: str = ""
+
+    @property
+    def sign(self) -> str:
+        """The opener without the bracket of a list of calls."""
+        return self.opener.removesuffix("[")
+
+    @property
+    def ending(self) -> str:
+        """The last thing in a run of calls."""
+        return self.closer or self.tail
+
+    @property
+    def has_marked_head(self) -> bool:
+        """Whether a call shows what it is even without its opener."""
+        return is_marked(self.head) or not isinstance(self.arguments, Inline)
 
     @property
     def opening(self) -> str:
         """The least that commits the model to a call."""
-        return self.opener or self.head.partition("{name}")[0]
+        return (self.address or self.opener or self.head).partition("{name}")[0]
 
 
 @dataclass(frozen=True)
@@ -93,6 +131,8 @@ class Dialect:
     turn_ends: tuple[str, ...] = ()
     # Markers that only the template writes.
     template_markers: tuple[str, ...] = ()
+    # Syntaxes that the family's models slip into: a relative's, or an older version's.
+    siblings: tuple[Calls, ...] = ()
 
     @property
     def think_close(self) -> str:
@@ -102,26 +142,31 @@ class Dialect:
     def text_header(self) -> str:
         return self.text_headers[0] if self.text_headers else ""
 
+    @property
+    def message_ends(self) -> tuple[str, ...]:
+        """The tags that `message_end` is made of."""
+        return tuple(filter(None, re.split(r"(?<=>)(?=<)", self.message_end)))
+
     @cached_property
     def markers(self) -> tuple[str, ...]:
         """Every string that the parser or the template gives meaning to."""
         calls, arguments = self.calls, self.calls.arguments
         formats = [calls.opener, calls.head, calls.tail, calls.closer, *calls.other_heads]
         formats += [self.message_start, self.message_end, *self.text_headers]
-        if isinstance(arguments, Tagged):
-            formats += [arguments.open, arguments.close]
-        else:
+        if isinstance(arguments, Inline):
             formats.append(arguments.raw_quote)
+        else:
+            formats += [arguments.open, arguments.close]
         if self.thinking:
             formats += [self.thinking.open, self.thinking.closing]
-        found = _MARKER.findall(" ".join(formats))
+        found = MARKER.findall(" ".join(formats))
         return tuple(dict.fromkeys([*found, *self.turn_ends, *self.template_markers]))
 
 
 def thinking_is_open(dialect: Dialect, opening: str) -> bool:
     """Whether a generation prompt leaves the model inside its thinking."""
     thinking = dialect.thinking
-    return thinking is not None and opening.rstrip().endswith(thinking.open)
+    return thinking is not None and opening.rstrip().endswith(thinking.open.strip())
 
 
 def text_opening(dialect: Dialect, opening: str) -> str:

@@ -1,5 +1,6 @@
 """What a JSON schema says about the types of values. Schemas come from clients: any shape goes."""
 
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
@@ -7,7 +8,7 @@ Schema = dict[str, Any]
 
 ALL_KINDS = frozenset({"string", "number", "boolean", "null", "array", "object"})
 _MAX_VISITS = 1024
-_KIND_OF_TYPE = {
+KIND_OF_TYPE = {
     str: "string",
     int: "number",
     float: "number",
@@ -57,7 +58,7 @@ def kinds(schema: object, root: Schema) -> frozenset[str]:
     for branch in branches(schema, root):
         declared = str(branch.get("type")).lower().replace("integer", "number")
         if values := choices(branch):
-            found.update(_KIND_OF_TYPE[type(value)] for value in values)
+            found.update(KIND_OF_TYPE[type(value)] for value in values)
         else:
             found.update({declared} & ALL_KINDS or ALL_KINDS)
     return frozenset(found)
@@ -67,20 +68,37 @@ def has_type(value: object, schema: object, root: Schema) -> bool:
     """Whether a value, and each item if it is a list, is of a type that the schema allows."""
     is_fraction = isinstance(value, float) and not value.is_integer()
     for branch in branches(schema, root):
-        if _KIND_OF_TYPE[type(value)] not in kinds(branch, root):
+        if KIND_OF_TYPE[type(value)] not in kinds(branch, root):
             continue
         if is_fraction and branch.get("type") == "integer":
             continue
         allowed = kinds(branch.get("items"), root)
-        if "prefixItems" in branch or all(_KIND_OF_TYPE[type(i)] in allowed for i in listed(value)):
+        if "prefixItems" in branch or all(KIND_OF_TYPE[type(i)] in allowed for i in listed(value)):
             return True
     return False
 
 
-def argument_schema(parameters: Schema, key: str) -> Schema:
-    objects = branches(parameters, parameters)
-    declared = [p[key] for o in objects if key in (p := mapping(o.get("properties")))]
-    return {"anyOf": declared or [o.get("additionalProperties") for o in objects]}
+def schema_at(root: Schema, path: Iterable[str | None]) -> Schema:
+    """The schema of a value within an object. In the path, None stands for an item of a list."""
+    schema = root
+    for key in path:
+        kind = "array" if key is None else "object"
+        options = [b for b in branches(schema, root) if kind in kinds(b, root)]
+        declared = [p[key] for o in options if key in (p := mapping(o.get("properties"))) and key]
+        if key is None:
+            declared = [None if "prefixItems" in o else o.get("items") for o in options]
+        schema = {"anyOf": declared or [o.get("additionalProperties") for o in options]}
+    return schema
+
+
+def declared_keys(parameters: Schema) -> set[str]:
+    return {key for o in branches(parameters, parameters) for key in mapping(o.get("properties"))}
+
+
+def required_keys(parameters: Schema) -> set[str]:
+    """Those that every alternative demands."""
+    each = [set(map(str, listed(o.get("required")))) for o in branches(parameters, parameters)]
+    return set.intersection(*each)
 
 
 def _unfold(node: Schema, root: Schema) -> list[Schema] | None:

@@ -173,17 +173,21 @@ class ChatFormat:
 
     def _probe_style(self, encoded_options: bytes) -> Style:
         options = self.tokenizer.escape_json(msgspec.json.decode(encoded_options))
-        closer = self.dialect.think_close
+        thinking = self.dialect.thinking
 
         def render(messages: Sequence[Message], generation_prompt: bool, **changes: bool) -> str:
             return self._render(messages, [TOOL], options | changes, DAY, generation_prompt)
 
+        off = dict(thinking.off_options) if thinking and not options["enable_thinking"] else {}
+        options = off | options
         try:
             render([QUESTION], True)
         except TemplateRefusalError:
             # Clients name efforts that a template has never heard of.
             options.pop("reasoning_effort", None)
-        thinks = bool(closer) and closer in self._template.source
+        # Some templates put their markers together from parts.
+        known = self._template.source + render([QUESTION, *tool_round(1)], True)
+        thinks = thinking is not None and thinking.close in known and not off
         if thinks and not options["enable_thinking"]:
             # A template with no switch leaves the model thinking, whatever the request says.
             switched_on = dict.fromkeys(THINKING_SWITCHES, True)

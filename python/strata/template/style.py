@@ -17,6 +17,7 @@ _KEEP_REASONING = {
     "clear_thinking": False,
     "truncate_history_thinking": False,
     "drop_thinking": False,
+    "think_render_option": "all",
 }
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 _RESERVED = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}

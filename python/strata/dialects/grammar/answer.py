@@ -6,15 +6,16 @@ It is a grammar of text: a marker may be its own token or plain pieces, as it ma
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from strata.dialects.dialect import Calls, Dialect
+from strata.dialects.dialect import Calls, Dialect, Nested
+from strata.dialects.formats import split_format
 from strata.dialects.grammar.arguments import ArgumentGrammar
 from strata.dialects.grammar.lark import Lark, either, escaped, literal, optional, without
+from strata.dialects.grammar.nested import NestedGrammar
 from strata.dialects.grammar.rewrite import normalised
-from strata.dialects.parsing.scanner import split_format
 from strata.dialects.schema import Schema
 
 _SPACE = r"/[ \n]{1,4}/"
-_LABELS = {"id": "/[A-Za-z0-9]{9}/", "index": "/[0-9]{1,4}/"}
+_LABELS = {"id": "/[A-Za-z0-9]{9}/", "index": "/[0-9]{1,4}/", "number": "/[0-9]{1,4}/"}
 
 
 @dataclass(frozen=True)
@@ -39,36 +40,50 @@ def reply_grammar(dialect: Dialect, allowed: Allowed) -> str:
     """Raises `SchemaError` for a schema that the dialect's syntax cannot hold."""
     lark, syntax = Lark(), dialect.calls
     space = optional(lark.terminal(_SPACE))
-    header = literal(dialect.text_header)
+    header, start, end = map(
+        literal, (dialect.text_header, dialect.message_start, dialect.message_end)
+    )
+    text = _text(dialect)
     options = []
     if allowed.answer:
         schema = normalised(allowed.answer.schema)
         answer = lark.json(schema, strict=allowed.answer.strict, indented=True)
-        options.append(f"{space} {header} {answer}")
+        options.append(f"{space} {header} {answer} {optional(end)}")
+    # What may come before the calls.
+    leads = [space]
     if allowed.text:
-        options.append(f"{header} {optional(lark.terminal(_text(dialect)))}")
+        options.append(f"{header} {optional(lark.terminal(text))}")
+        if end:
+            message = f"{header} {lark.terminal(f'({text}) {end}')}"
+            options.append(message)
+            leads.append(f"{message} {optional(start)}")
     if allowed.tools:
-        opener = literal(syntax.opener)
-        lead = f"{space} {opener}"
-        if allowed.text and opener:
-            lead = lark.terminal(f"({_text(dialect)}) {opener}")
         parallel = allowed.parallel and syntax.parallel
-        options.append(f"{lead} {_calls(lark, syntax, allowed.tools, space, parallel)} {space}")
-    return lark.text(f"{optional(literal(dialect.message_start))} {either(options)}")
+        call = lark.rule(either(_call(lark, syntax, tool) for tool in allowed.tools))
+        if syntax.address:
+            call += f" {literal(syntax.closer)}"
+            more = f"({end} {start} {call})*" if parallel else ""
+            options.append(f"{either(leads)} {call} {more} {optional(end)}")
+        else:
+            opener = literal(syntax.opener)
+            leads = [f"{lead} {opener}" for lead in leads]
+            if allowed.text and syntax.sign and not header:
+                leads[0] = lark.terminal(f"({text}) {opener}")
+            options.append(f"{either(leads)} {_calls(syntax, call, space, parallel)} {space}")
+    return lark.text(f"{optional(start)} {either(options)}")
 
 
 def _text(dialect: Dialect) -> str:
-    text = without(dialect.calls.opener, dialect.message_end)
-    if dialect.calls.opener or dialect.text_header:
+    text = without(dialect.calls.sign, *dialect.message_ends)
+    if dialect.calls.sign or dialect.text_header:
         return text
     # Nothing but its first words marks a call.
-    start = escaped(dialect.message_start)
-    return rf'{text} & ~/\s*({start}|\{{\s*"(name|type)")(?s:.*)/'
+    call = r"\[[A-Za-z_]" if dialect.calls.opener else r'\{\s*"(name|type)"'
+    return rf"{text} & ~/\s*({escaped(dialect.message_start)}|{call})(?s:.*)/"
 
 
-def _calls(lark: Lark, syntax: Calls, tools: Sequence[Shape], space: str, parallel: bool) -> str:
+def _calls(syntax: Calls, call: str, space: str, parallel: bool) -> str:
     """Everything after the first opener."""
-    call = lark.rule(either(_call(lark, syntax, tool) for tool in tools))
     closer = literal(syntax.closer)
     if not parallel:
         return f"{call} {closer}"
@@ -78,10 +93,15 @@ def _calls(lark: Lark, syntax: Calls, tools: Sequence[Shape], space: str, parall
 
 
 def _call(lark: Lark, syntax: Calls, tool: Shape) -> str:
-    head = _labelled(lark, syntax.head.replace("{name}", tool.name))
-    arguments = ArgumentGrammar(lark, syntax.arguments, normalised(tool.schema), strict=tool.strict)
+    head = syntax.address + syntax.opener + syntax.head if syntax.address else syntax.head
+    head = _labelled(lark, head.replace("{name}", tool.name))
+    schema = normalised(tool.schema)
+    if isinstance(syntax.arguments, Nested):
+        arguments = NestedGrammar(lark, syntax.arguments, schema, strict=tool.strict).expression()
+    else:
+        arguments = ArgumentGrammar(lark, syntax.arguments, schema, strict=tool.strict).expression()
     label = optional(syntax.late_label and _labelled(lark, syntax.late_label))
-    return f"{head} {arguments.expression()} {label} {literal(syntax.tail)}"
+    return f"{head} {arguments} {label} {literal(syntax.tail)}"
 
 
 def _labelled(lark: Lark, format: str) -> str:

@@ -3,10 +3,11 @@
 import json
 from typing import Any
 
-from strata.dialects.dialect import JSON, PYTHON, Inline, Tagged
+from strata.dialects.dialect import JSON, PYTHON, Inline, Nested, Tagged
 from strata.dialects.grammar.lark import Lark, Member, either, literal, optional, without
 from strata.dialects.grammar.strings import string_limits
-from strata.dialects.parsing.inline import BARE_KEY, escape, quote
+from strata.dialects.parsing.arguments import escape, quote
+from strata.dialects.parsing.inline import BARE_KEY
 from strata.dialects.schema import Schema, bound, branches, choices, kinds, listed, mapping
 
 # What an object's schema may demand beyond a list of members, which only `%json` can hold.
@@ -26,7 +27,9 @@ class SchemaError(Exception):
 
 
 class ArgumentGrammar:
-    def __init__(self, lark: Lark, syntax: Inline | Tagged, root: Schema, *, strict: bool) -> None:
+    def __init__(
+        self, lark: Lark, syntax: Inline | Tagged | Nested, root: Schema, *, strict: bool
+    ) -> None:
         self._lark = lark
         self._syntax = syntax
         self._root = root
@@ -43,7 +46,7 @@ class ArgumentGrammar:
         if self._strict and not is_plain:
             raise SchemaError("this model's call syntax can only hold a list of properties")
         members = either(self._members(schema, 0) for schema in objects)
-        if isinstance(syntax, Tagged):
+        if not isinstance(syntax, Inline):
             return members
         return f"{literal(syntax.open)} {members} {literal(syntax.close)}"
 
@@ -60,7 +63,7 @@ class ArgumentGrammar:
         if others is not False:
             unlisted = " & ".join([self._any_key(), *(f"~{quote(key)}" for key in declared)])
             extra = self._member(None, mapping(others), depth, unlisted)
-        separator = "" if isinstance(self._syntax, Tagged) else self._lark.terminal("/, ?/")
+        separator = self._lark.terminal("/, ?/") if isinstance(self._syntax, Inline) else ""
         return self._lark.members(members, extra, separator)
 
     def _any_key(self) -> str:
@@ -68,6 +71,8 @@ class ArgumentGrammar:
         banned = r'\x00-\x1f"\\'
         if isinstance(self._syntax, Tagged):
             banned += "<>"
+        elif isinstance(self._syntax, Nested):
+            banned += r"<>\/"
         elif not self._syntax.quoted_keys:
             banned += r"<':={}()\[\],"
         if self._syntax == PYTHON:
@@ -89,6 +94,7 @@ class ArgumentGrammar:
             mark = '"' if syntax.quoted_keys or not BARE_KEY.fullmatch(key or "") else ""
             space = '" "?' if syntax == JSON else ""
             return f"{opening(mark, mark + syntax.assign)} {space} {self._inline(schema, depth)}"
+        assert isinstance(syntax, Tagged)
         before, _, after = syntax.open.partition("{key}")
         closing = literal(syntax.frame + syntax.close)
         options = []
@@ -96,7 +102,9 @@ class ArgumentGrammar:
             strings = self._raw_strings(branch, syntax.close, syntax.frame)
             others = [f"{other} {closing}" for other in self._others(branch)]
             for is_string, values in (("true", strings), ("false", others)):
-                tag = opening(before, after.replace("{string}", is_string) + syntax.frame)
+                kind = "string" if values is strings else min(kinds(branch, self._root))
+                stated = after.replace("{string}", is_string).replace("{kind}", kind)
+                tag = opening(before, stated + syntax.frame)
                 options += [f"{tag} {value}" for value in values]
         return self._one_of(options)
 

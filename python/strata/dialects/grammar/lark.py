@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from strata.dialects.parsing.inline import quote
+from strata.dialects.parsing.arguments import quote
 from strata.dialects.schema import Schema
 
 _ANY_TEXT = "/(?s:.*)/"

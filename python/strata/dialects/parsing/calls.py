@@ -1,150 +1,227 @@
-"""Reads a run of tool calls."""
+"""Reads one call, from its head through its tail."""
 
 import json
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass
+from functools import cache
 
-from strata.dialects.dialect import JSON, Calls, Tagged
+from strata.dialects.dialect import JSON, Calls, Inline, Tagged
+from strata.dialects.formats import is_marked, misspellings
+from strata.dialects.parsing.arguments import Arguments
 from strata.dialects.parsing.inline import InlineReader, to_json
-from strata.dialects.parsing.scanner import MalformedError, Reading, Scanner
+from strata.dialects.parsing.names import offered_name
+from strata.dialects.parsing.nested import NestedReader
+from strata.dialects.parsing.scanner import MalformedError, Match, Reading, Scanner
+from strata.dialects.parsing.sinks import CallSink
 from strata.dialects.parsing.tagged import TaggedReader
+from strata.dialects.parsing.tags import sees_stray
 from strata.dialects.schema import Schema
+from strata.events import Repair, RepairKind
 
-_NAME_KEY = '"name"'
-_ARGUMENT_KEYS = ('"arguments"', '"parameters"')
-
-
-class CallSink(Protocol):
-    def start_call(self, name: str) -> None: ...
-
-    def add_arguments(self, text: str) -> None: ...
-
-    def end_call(self, label: str) -> None:
-        """`label` is the id or number that the model gave the call, if any."""
+_KEY_BEFORE_NAME = re.compile(r'"(\w+)":\s*"\{name\}"')
+_LAST_KEY = re.compile(r'"(\w+)":\s*$')
+_MAX_NAME_CHARS = 256
+_FRAME_KEYS = {"id", "type", "name", "tool_call_id"}
 
 
-@dataclass
-class LastCall:
-    """A sink for calls that are only being checked."""
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """What a reply's calls are read against."""
 
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
-    label: str = ""
+    tools: Mapping[str, Schema]
+    # A guide waits for each call's end, so the reader must not wait for what follows it.
+    is_guided: bool = False
 
-    def start_call(self, name: str) -> None:
-        self.name, self.arguments = name, []
 
-    def add_arguments(self, text: str) -> None:
-        self.arguments.append(text)
-
-    def end_call(self, label: str) -> None:
-        self.label = label
+@cache
+def _object_keys(syntax: Calls) -> tuple[set[str], set[str]]:
+    """The keys of a call's name, and of its arguments."""
+    return (
+        {"name", *_KEY_BEFORE_NAME.findall(syntax.head)},
+        {"arguments", "parameters", *_LAST_KEY.findall(syntax.head)},
+    )
 
 
 class CallReader:
-    """A call starts only with its first argument text: until then, it may yet be prose."""
+    """A call starts only with its first argument text: until then, it may yet be prose.
+
+    One that `is_doubtful` must name an offered tool, and have nothing else wrong with its frame.
+    """
 
     def __init__(
-        self, scan: Scanner, syntax: Calls, tools: Mapping[str, Schema], sink: CallSink
+        self, scan: Scanner, syntax: Calls, offer: Offer, sink: CallSink, *, is_doubtful: bool
     ) -> None:
-        self._scan = scan
-        self._syntax = syntax
-        self._tools = tools
-        self._sink = sink
-        self._name = ""
-        # Part of the current call has gone to the sink.
-        self.started = False
+        self._scan, self._syntax, self._offer, self._sink = scan, syntax, offer, sink
+        self._is_doubtful = is_doubtful
+        self._out = Arguments({}, self._write, self.note)
+        self._written: list[str] = []
+        self._repairs: dict[RepairKind, None] = {}
+        self.name = ""
 
-    def run(self) -> Reading[None]:
-        """Read from an opener through its closer."""
-        scan, syntax = self._scan, self._syntax
-        scan.take(len(syntax.opener))
-        while True:
-            yield from self._call()
-            if (yield from scan.skip(syntax.closer)) or syntax.separator is None:
-                return
-            if (yield from scan.at_end()):
-                return
-            yield from scan.skip(syntax.separator)
+    @property
+    def started(self) -> bool:
+        """Whether part of the call has gone to the sink."""
+        return bool(self._written)
 
-    def _call(self) -> Reading[None]:
-        self._name, self.started = "", False
+    def note(self, kind: RepairKind) -> None:
+        self._repairs[kind] = None
+
+    def read(self) -> Reading[None]:
         label = yield from (self._object() if self._syntax.is_object else self._headed())
-        self.started = False
+        if isinstance(self._syntax.arguments, Inline) and not self._offer.is_guided:
+            yield from self._check_no_argument_follows()
         self._sink.end_call(label)
+        for kind in self._repairs:
+            self._sink.add_slip(Repair(kind, self.name))
 
     def _write(self, text: str) -> None:
         if not self.started:
-            self.started = True
-            self._sink.start_call(self._name)
+            self._sink.start_call(self.name)
+        self._written.append(text)
         self._sink.add_arguments(text)
 
+    def _take_name(self, written: str, *, must_be_offered: bool) -> None:
+        """A name that no tool has is passed on, for the client to tell the model so."""
+        name = offered_name(written, self._offer.tools)
+        if not 0 < len(written) <= _MAX_NAME_CHARS or (name is None and must_be_offered):
+            raise MalformedError
+        self.name = name or written
+        self._out.parameters = self._offer.tools.get(self.name, {})
+        if self.name != written:
+            self.note("tool_name")
+
     def _headed(self) -> Reading[str]:
+        scan, syntax, out = self._scan, self._syntax, self._out
+        is_inline = isinstance(syntax.arguments, Inline)
+        has_no_body = not is_inline and syntax.head.endswith(">")
+        if head := has_no_body and (yield from scan.skip(syntax.head.removesuffix(">") + "/>")):
+            self._take_name(head.slots["name"], must_be_offered=True)
+            out.note("missing_tag")
+            out.check_tags()
+            self._write("{}")
+            return ""
+        slots = yield from self._head()
+        yield from self._arguments()
+        has_tail = not syntax.tail or (yield from scan.skip(syntax.tail))
+        if not has_tail:
+            if self._is_doubtful and not (yield from scan.sees(syntax.closer)):
+                raise MalformedError
+            # Inline arguments have shown their own end.
+            (self.note if is_inline else out.note)("missing_tag")
+        out.check_tags()
+        if not is_inline:
+            self._write("}" if out.members else "{}")
+        return slots.get("id") or slots.get("index", "")
+
+    def _head(self) -> Reading[dict[str, str]]:
         scan, syntax = self._scan, self._syntax
         head = yield from scan.skip(syntax.head, *syntax.other_heads)
+        is_misspelled = head is None and not self._is_doubtful
+        if is_misspelled:
+            head = yield from self._misspelled_head()
         if head is None:
             raise MalformedError
-        self._name = head.slots["name"]
-        if isinstance(syntax.arguments, Tagged):
-            reader = TaggedReader(scan, syntax, syntax.arguments, self._write)
-            yield from reader.arguments(self._tools.get(self._name, {}))
+        is_doubtful = self._is_doubtful or is_misspelled
+        self._take_name(head.slots["name"], must_be_offered=is_doubtful)
+        again = is_marked(syntax.head) and (yield from scan.sees(syntax.head))
+        if again and again.slots["name"] == head.slots["name"]:
+            scan.take(again.length)
+            self.note("extra_tag")
+        return head.slots
+
+    def _misspelled_head(self) -> Reading[Match | None]:
+        for format in misspellings(self._syntax.head):
+            head = yield from self._scan.sees(format)
+            if head and offered_name(head.slots["name"], self._offer.tools):
+                self._scan.take(head.length)
+                self.note("extra_tag" if len(format) > len(self._syntax.head) else "missing_tag")
+                return head
+        return None
+
+    def _arguments(self) -> Reading[None]:
+        scan, syntax, out = self._scan, self._syntax, self._out
+        arguments, is_guided = syntax.arguments, self._offer.is_guided
+        if isinstance(arguments, Inline):
+            while stray := (yield from sees_stray(scan, syntax)):
+                scan.take(stray.length)
+                self.note("extra_tag")
+            yield from self._inline(arguments)
+        elif isinstance(arguments, Tagged):
+            yield from TaggedReader(scan, syntax, arguments, out, is_guided=is_guided).arguments()
         else:
-            yield from InlineReader(scan, syntax.arguments, self._write).arguments()
-        yield from scan.skip(syntax.tail)
-        return head.slots.get("id") or head.slots.get("index", "")
+            yield from NestedReader(scan, syntax, arguments, out, is_guided=is_guided).arguments()
+
+    def _inline(self, syntax: Inline) -> Reading[None]:
+        yield from self._scan.space()
+        start, repairs = self._scan.mark(), len(self._repairs)
+        yield from InlineReader(self._scan, syntax, self._out, self._syntax.ending).arguments()
+        is_unexplained = syntax == JSON and len(self._repairs) == repairs
+        if is_unexplained and self._scan.since(start) != "".join(self._written):
+            self.note("loose_json")
 
     def _object(self) -> Reading[str]:
-        scan = self._scan
+        scan, syntax = self._scan, self._syntax
+        name_keys, argument_keys = _object_keys(syntax)
         if not (yield from scan.skip("{")):
             raise MalformedError
-        members: dict[str, str] = {}
+        others: dict[str, str] = {}
         while True:
-            key = yield from self._whole_value()
+            key = _string((yield from self._whole_value()))
             if not (yield from scan.skip(":")):
                 raise MalformedError
-            if (
-                key in _ARGUMENT_KEYS
-                and self._name
+            if key in name_keys and not self.name:
+                # With no opener, only a tool's name tells a call from an answer in JSON.
+                must_be_offered = self._is_doubtful or not syntax.opener
+                name = _string((yield from self._whole_value()))
+                self._take_name(name, must_be_offered=must_be_offered)
+            elif (
+                key in argument_keys
+                and self.name
                 and not self.started
                 and (yield from scan.sees("{"))
             ):
-                yield from InlineReader(scan, JSON, self._write).arguments()
+                yield from self._inline(JSON)
             else:
-                members[key] = yield from self._whole_value()
-                if key == _NAME_KEY and not self.started:
-                    self._name = self._checked_name(members[key])
+                others[key] = yield from self._whole_value()
             if not (yield from scan.skip(",")):
                 break
-        closed = yield from scan.skip("}")
+        is_closed = yield from scan.skip("}")
+        if not is_closed:
+            self.note("missing_tag")
         if not self.started:
-            if not self._name or not (closed or (yield from scan.at_end())):
+            if not self.name or not (is_closed or (yield from scan.at_end())):
                 raise MalformedError
-            self._write(self._late_arguments(members))
-        return _string(members.get('"id"', ""))
+            self._write(self._late_arguments(others, argument_keys))
+        # A brace came too early, and left an argument outside.
+        if any(map(self._out.awaits, others.keys() - argument_keys - _FRAME_KEYS)):
+            raise MalformedError("ambiguous")
+        return _string(others.get("id", ""))
 
     def _whole_value(self) -> Reading[str]:
-        parts: list[str] = []
+        out = Arguments({}, lambda text: None, self.note)
         yield from self._scan.space()
-        yield from InlineReader(self._scan, JSON, parts.append).value()
-        return "".join(parts)
+        return (yield from out.captured(InlineReader(self._scan, JSON, out).value()))
 
-    def _checked_name(self, value: str) -> str:
-        name = _string(value)
-        # With no opener, only a tool's name tells a call from an answer in JSON.
-        if not name or not (self._syntax.opener or name in self._tools):
-            raise MalformedError
-        return name
-
-    def _late_arguments(self, members: dict[str, str]) -> str:
+    def _late_arguments(self, others: dict[str, str], keys: set[str]) -> str:
         """Arguments that came before the name, as a string of JSON, or not at all."""
-        given = [members[key] for key in _ARGUMENT_KEYS if key in members]
-        if not given and members.keys() == {_NAME_KEY} and self._syntax.opener:
+        given = [text for key, text in others.items() if key in keys]
+        if not others and self._syntax.opener and not self._is_doubtful:
             return "{}"
-        arguments = to_json(_string(given[0]) or given[0]) if given else None
+        arguments = to_json(_string(given[0]) or given[0], self._out) if given else None
         if arguments is None or not arguments.startswith("{"):
             raise MalformedError
+        if _string(given[0]):
+            self.note("quoted_json")
         return arguments
+
+    def _check_no_argument_follows(self) -> Reading[None]:
+        """One brace too many is harmless, unless it closed the arguments before their end."""
+        while (yield from self._scan.skip("}")):
+            self.note("extra_tag")
+        follower = yield from self._scan.sees_any((', "{key}":', ", {name}:"))
+        if follower and self._out.awaits(min(follower.slots.values())):
+            raise MalformedError("ambiguous")
 
 
 def _string(value: str) -> str:

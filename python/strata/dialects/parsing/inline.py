@@ -1,161 +1,120 @@
 """Turns JSON, Python literals and Gemma's notation into JSON as they arrive.
 
 Valid JSON passes through unchanged. What has only one possible meaning is mended: a raw line break
-or an unknown escape in a string, single quotes, Python's constants, a trailing comma.
+or an unknown escape in a string, single quotes, Python's constants, a trailing comma, a repeated
+key, and a list or object inside a string where the schema allows no string.
 """
 
 import json
 import re
-import sys
 
-from strata.dialects.dialect import JSON, PYTHON, Inline
-from strata.dialects.parsing.scanner import MalformedError, Reading, Scanner, Write, finish
+from strata.dialects.dialect import JSON, Inline
+from strata.dialects.parsing.arguments import Arguments, Members, quote
+from strata.dialects.parsing.scanner import MalformedError, Reading, Scanner, finish
+from strata.dialects.parsing.strings import StringReader
 
-_MAX_DEPTH = 64
+MAX_DEPTH = 64
 _WORD = re.compile(r"[\w.+-]*")
-BARE_KEY = re.compile(r"[^:={}()\[\],\n]*")
+BARE_KEY = re.compile(r"[^:={}()\[\],\n<]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_HEX = re.compile(r"[0-9a-fA-F]+")
-_LOW_SURROGATE = re.compile(r"\\u[dD][c-fC-F][0-9a-fA-F]{2}")
-_HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _CONSTANTS |= {spelling: spelling for spelling in _CONSTANTS.values()}
 _NOT_JSON_SPACE = re.compile(r"[^ \t\r\n]")
-# What tells a Python argument's closing quote from one that its template left unescaped.
-_AFTER_PYTHON_STRING = (", {name}=", ', "{key}"=', ") ]", ") , {name}(", ", )")
-
-quote = json.JSONEncoder(ensure_ascii=False).encode
+_CONTAINERS = {"[": "array", "{": "object"}
 
 
-def escape(text: str) -> str:
-    """Text as it stands inside a JSON string."""
-    return quote(text)[1:-1]
-
-
-def to_json(text: str) -> str | None:
-    """The JSON for a whole value, or None if the text is not one."""
-    scan, parts = Scanner(), list[str]()
+def to_json(text: str, out: Arguments) -> str | None:
+    """The JSON for the whole value at `out`'s path, or None if the text is not one."""
+    scan = Scanner()
     scan.feed(text.strip())
     scan.end()
     try:
-        finish(InlineReader(scan, JSON, parts.append).value())
-    except MalformedError:
+        spelled = finish(out.captured(InlineReader(scan, JSON, out).value()))
+    except MalformedError as error:
+        if error.kind != "syntax":
+            raise
         return None
-    return None if scan.pending_chars else "".join(parts)
+    return None if scan.pending_chars else spelled
 
 
 class InlineReader:
-    def __init__(self, scan: Scanner, syntax: Inline, write: Write) -> None:
+    def __init__(self, scan: Scanner, syntax: Inline, out: Arguments, ending: str = "") -> None:
+        """`ending` is what follows the arguments."""
         self._scan = scan
         self._syntax = syntax
-        self._write = write
+        self._out = out
+        self._strings = StringReader(scan, syntax, out, ending)
 
     def arguments(self) -> Reading[None]:
         yield from self._scan.space()
         if (yield from self._scan.peek()) != self._syntax.open:
             raise MalformedError
-        yield from self._container(self._syntax.close, self._syntax.assign, 1)
+        yield from self._container(self._syntax.close, self._syntax.assign, self._out.members)
 
-    def value(self, depth: int = 0) -> Reading[None]:
+    def value(self) -> Reading[None]:
         first = yield from self._scan.peek()
         if first == "{":
-            yield from self._container("}", ":", depth + 1)
+            yield from self._container("}", ":", {})
         elif first == "[":
-            yield from self._container("]", None, depth + 1)
-        elif not (yield from self._string(is_argument=depth == 1)):
+            yield from self._container("]", None, {})
+        elif mark := (yield from self._strings.mark()):
+            yield from self._string(mark)
+        elif not (yield from self._strings.unopened()):
             word = yield from self._scan.span(_WORD)
             if word not in _CONSTANTS and not _NUMBER.fullmatch(word):
                 raise MalformedError
-            self._write(_CONSTANTS.get(word, word))
+            self._out.write(_CONSTANTS.get(word, word))
 
-    def _container(self, close: str, assign: str | None, depth: int) -> Reading[None]:
+    def _string(self, mark: str) -> Reading[None]:
+        scan, out = self._scan, self._out
+        kind = _CONTAINERS.get((yield from scan.peek((yield from scan.gap(len(mark))))))
+        if kind is None or "string" in out.kinds or kind not in out.kinds:
+            yield from self._strings.read(mark)
+            return
+        string = yield from out.captured(self._strings.read(mark))
+        if spelled := to_json(json.loads(string), out):
+            out.note("quoted_json")
+        out.write(spelled or string)
+
+    def _container(self, close: str, assign: str | None, members: Members) -> Reading[None]:
         """An object, or without `assign` a list."""
-        if depth > _MAX_DEPTH:
+        scan, out = self._scan, self._out
+        if len(out.path) >= MAX_DEPTH:
             raise MalformedError
-        scan = self._scan
         scan.take(1)
-        self._write("{" if assign else "[")
+        out.write("{" if assign else "[")
         comma = ""
         while True:
             space = yield from self._space()
             if (yield from scan.peek()) == close:
-                self._write(space)
+                out.write(space)
                 break
-            self._write(comma + space)
             if assign:
-                yield from self._key(assign)
-            yield from self.value(depth)
-            self._write((yield from self._space()))
+                key, spelling = yield from self._key(assign)
+                yield from out.member(members, key, comma + space + spelling, self.value())
+            else:
+                out.write(comma + space)
+                with out.inside(None):
+                    yield from self.value()
+            out.write((yield from self._space()))
             if (yield from scan.peek()) == close:
                 break
             if (comma := scan.take(1)) != ",":
                 raise MalformedError
         scan.take(1)
-        self._write("}" if assign else "]")
+        out.write("}" if assign else "]")
 
-    def _key(self, assign: str) -> Reading[None]:
-        if not (yield from self._string(is_argument=False)):
-            self._write(quote((yield from self._scan.span(BARE_KEY)).strip()))
-        self._write((yield from self._space()))
+    def _key(self, assign: str) -> Reading[tuple[str, str]]:
+        """A key, and its JSON up to the value."""
+        if mark := (yield from self._strings.mark()):
+            spelling = yield from self._out.captured(self._strings.read(mark, is_key=True))
+        else:
+            spelling = quote((yield from self._scan.span(BARE_KEY)).strip())
+        space = yield from self._space()
         if (yield from self._scan.peek()) != assign:
             raise MalformedError
         self._scan.take(1)
-        self._write(":")
-        self._write((yield from self._space()))
+        return json.loads(spelling), f"{spelling}{space}:{(yield from self._space())}"
 
     def _space(self) -> Reading[str]:
         return _NOT_JSON_SPACE.sub("", (yield from self._scan.space()))
-
-    def _string(self, *, is_argument: bool) -> Reading[bool]:
-        """Read a string if one lies ahead."""
-        scan, raw_quote = self._scan, self._syntax.raw_quote
-        mark = yield from scan.peek()
-        followers: tuple[str, ...] = ()
-        if raw_quote and (yield from scan.has(raw_quote)):
-            mark, followers = raw_quote, (",", "}", "]", ":")
-        elif mark not in ('"', "'"):
-            return False
-        elif mark == "'" and is_argument and self._syntax == PYTHON:
-            followers = _AFTER_PYTHON_STRING
-        scan.take(len(mark))
-        self._write('"')
-        stops = (mark,) if mark == raw_quote else (mark, "\\")
-        while stop := (yield from scan.until(stops, lambda text: self._write(escape(text)))):
-            scan.take(len(stop))
-            if stop == "\\":
-                self._write((yield from self._escape()))
-            elif not followers or (yield from self._followed_by(followers)):
-                self._write('"')
-                return True
-            else:
-                self._write(escape(stop))
-        raise MalformedError
-
-    def _followed_by(self, formats: tuple[str, ...]) -> Reading[bool]:
-        for format in formats:
-            if (yield from self._scan.sees(format)):
-                return True
-        last = yield from self._scan.sees(self._syntax.close)
-        return last is not None and (yield from self._scan.at_end(last.length))
-
-    def _escape(self) -> Reading[str]:
-        """The JSON for what follows a backslash."""
-        scan = self._scan
-        letter = yield from scan.peek()
-        if not letter:
-            raise MalformedError
-        if letter in '"\\/bfnrt':
-            return "\\" + scan.take(1)
-        if letter == "'":
-            return scan.take(1)
-        count = _HEX_DIGITS.get(letter, 0)
-        digits = yield from scan.peek(1, count)
-        if len(digits) < count or not _HEX.fullmatch(digits) or int(digits, 16) > sys.maxunicode:
-            return "\\\\"
-        code, spelling = int(digits, 16), "\\" + scan.take(1 + count)
-        if not 0xD800 <= code <= 0xDFFF:
-            return spelling if letter == "u" else escape(chr(code))
-        if letter == "u" and code < 0xDC00 and _LOW_SURROGATE.match((yield from scan.peek(0, 6))):
-            return spelling + scan.take(6)
-        # Strict JSON decoders refuse half of a pair.
-        return "\ufffd"

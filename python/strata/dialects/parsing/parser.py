@@ -1,24 +1,18 @@
 """The one reply parser: text in, reasoning, visible text and calls out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from enum import Enum, auto
-from typing import Protocol
 
-from strata.dialects.dialect import Dialect, thinking_is_open
-from strata.dialects.parsing.calls import CallReader, CallSink
-from strata.dialects.parsing.prose import Prose
-from strata.dialects.parsing.scanner import MalformedError, Reading, Scanner, finish
+from strata.dialects.dialect import Dialect, Thinking, thinking_is_open
+from strata.dialects.parsing.answer import Answer
+from strata.dialects.parsing.calls import Offer
+from strata.dialects.parsing.scanner import Reading, Scanner, finish
+from strata.dialects.parsing.sinks import Sink
 from strata.dialects.parsing.thought import Thought
-from strata.dialects.schema import Schema
+from strata.events import Repair
 
 # Fed in place of a closing marker that is a token of its own. Decoded text cannot contain it.
 CLOSE_TOKEN = "\ud800"
-
-
-class Sink(CallSink, Protocol):
-    def add_reasoning(self, text: str) -> None: ...
-
-    def add_text(self, text: str) -> None: ...
 
 
 class Phase(Enum):
@@ -29,45 +23,45 @@ class Phase(Enum):
 
 
 class ReplyParser:
-    """Parses what follows `opening`. Calls are looked for only if there are `tools`.
+    """Parses what follows `opening`. Calls are looked for only if the offer has tools.
 
     With `close_is_token`, only `CLOSE_TOKEN` closes the thinking. The marker spelled out of plain
     pieces is then a quotation, since that is how the model sees it in a client's text.
+    With `is_verbatim`, the visible text has a format of its own, and no slips are looked for in it.
     """
 
     def __init__(
         self,
         dialect: Dialect,
-        tools: Mapping[str, Schema],
+        offer: Offer,
         sink: Sink,
         *,
         opening: str = "",
         prefilled: bool = False,
         close_is_token: bool = False,
+        is_verbatim: bool = False,
     ) -> None:
-        self._dialect = dialect
-        self._tools = tools
-        self._sink = sink
+        self._dialect, self._offer, self._sink = dialect, offer, sink
         self._close = CLOSE_TOKEN if close_is_token else dialect.think_close
         self._scan = Scanner()
         self._thought: Thought | None = None
-        self._ends = (dialect.message_end,) if dialect.message_end else ()
-        self._openers = (dialect.calls.opener,) if tools and dialect.calls.opener else ()
-        self._prose = Prose(
-            sink.add_text,
+        self.answer = Answer(
+            self._scan,
+            dialect,
+            offer,
+            sink,
             after_marker=bool(dialect.thinking) and opening.endswith(dialect.think_close),
-            marker_may_follow=bool(self._openers),
+            is_verbatim=is_verbatim,
         )
         if prefilled or not dialect.thinking or opening.rstrip().endswith(dialect.think_close):
-            self.phase = Phase.ANSWERING
+            # Where the marker ends any message, it says nothing about thinking.
+            may_think = not prefilled and dialect.think_close == dialect.message_end != ""
+            self.phase = Phase.UNDECIDED if may_think else Phase.ANSWERING
         else:
             self.phase = Phase.THINKING if thinking_is_open(dialect, opening) else Phase.UNDECIDED
-        # What had already arrived behind the thinking, and behind the last call, when each ended.
+        # What had already arrived behind the thinking when it ended.
         self.after_thinking = ""
-        self.after_call = ""
-        # False once a call has been left half-written.
-        self.whole = True
-        self._reading = self._read(prefilled)
+        self._reading = self._read(prefilled, may_think_again=not (prefilled or is_verbatim))
         next(self._reading)
 
     @property
@@ -95,6 +89,7 @@ class ReplyParser:
         thought.add(self._scan.take(self._scan.pending_chars))
         calls = thought.end()
         if calls and accepts(calls):
+            self._sink.add_slip(Repair("call_in_thinking"))
             self.feed(self._close + calls)
             return True
         thought.prose.add(calls)
@@ -108,71 +103,42 @@ class ReplyParser:
         self._scan.end(cut=cut)
         finish(self._reading)
 
-    def start_call(self, name: str) -> None:
-        self._prose.marker()
-        self._sink.start_call(name)
-
-    def add_arguments(self, text: str) -> None:
-        self._sink.add_arguments(text)
-
-    def end_call(self, label: str) -> None:
-        self._scan.record()
-        self.after_call = self._scan.pending(len(self._dialect.calls.closer) + 1)
-        self._sink.end_call(label)
-
-    def _read(self, prefilled: bool) -> Reading[None]:
-        scan, thinking = self._scan, self._dialect.thinking
-        if thinking and self.phase is Phase.UNDECIDED and (yield from scan.skip(thinking.open)):
-            self.phase = Phase.THINKING
+    def _read(self, prefilled: bool, may_think_again: bool) -> Reading[None]:
+        thinking = self._dialect.thinking
+        if thinking and self.phase is Phase.UNDECIDED:
+            if (yield from self._opens(thinking)):
+                self.phase = Phase.THINKING
+            elif (yield from self._scan.skip(thinking.close)):
+                # Some models say so when they have nothing to think about.
+                self.answer.prose.marker()
         if self.phase is Phase.THINKING:
             yield from self._think()
         self.phase = Phase.ANSWERING
-        if not prefilled:
-            yield from self._message_start()
-        while marker := (yield from scan.until(self._openers + self._ends, self._prose.add)):
-            if marker in self._ends:
-                scan.take(len(marker))
-                yield from self._message_start()
-            else:
-                yield from self._calls()
-        self._prose.end()
+        if thinking and may_think_again and (yield from self._opens(thinking)):
+            self._sink.add_slip(Repair("extra_thinking"))
+            yield from self._think()
+            self.phase = Phase.ANSWERING
+        yield from self.answer.read(prefilled=prefilled)
+
+    def _opens(self, thinking: Thinking) -> Reading[bool]:
+        yield from self._scan.skip(self._dialect.message_start)
+        if (yield from self._scan.skip(thinking.open)):
+            return True
+        if found := (yield from self._scan.skip(*thinking.other_opens)):
+            self._sink.add_slip(Repair("stray_marker"))
+        return bool(found)
 
     def _think(self) -> Reading[None]:
-        self._thought = Thought(self._dialect.calls, self._tools, self._sink.add_reasoning)
+        self.phase = Phase.THINKING
+        self._thought = Thought(self._dialect, self._offer, self._sink.add_reasoning)
         close = yield from self._scan.until((self._close,), self._add_thought)
         self._scan.take(len(close))
         if thought := self._thought:
             thought.prose.add(thought.end())
             self._thought = None
         self.after_thinking = self._scan.pending()
-        self._prose.marker()
+        self.answer.prose.marker()
 
     def _add_thought(self, text: str) -> None:
         if self._thought:
             self._thought.add(text)
-
-    def _message_start(self) -> Reading[None]:
-        scan, dialect = self._scan, self._dialect
-        yield from scan.skip(dialect.message_start)
-        if self._tools and not dialect.calls.opener:
-            yield from self._calls()
-        yield from scan.skip(*dialect.text_headers)
-        if scan.cut and dialect.text_headers and (yield from scan.sees(dialect.text_header[:2])):
-            # Half a header is not text.
-            scan.take(scan.pending_chars)
-
-    def _calls(self) -> Reading[None]:
-        scan, syntax = self._scan, self._dialect.calls
-        reader = CallReader(scan, syntax, self._tools, self)
-        scan.record()
-        try:
-            yield from reader.run()
-            is_unfinished = scan.cut and syntax.closer.strip().startswith(scan.pending().strip())
-        except MalformedError:
-            is_unfinished = scan.cut and bool(syntax.opener)
-            self.whole &= not reader.started
-            if not reader.started and not is_unfinished:
-                self._prose.add(scan.recorded())
-        scan.recorded()
-        if is_unfinished:
-            scan.take(scan.pending_chars)

@@ -1,14 +1,17 @@
 """Reading text that is still arriving.
 
 A reader is a generator that yields when it needs more text, so it reads like a parser of whole
-text and cannot tell how the text was cut. No look-ahead is longer than a fixed bound and nothing is
-read twice, which keeps the work linear.
+text and cannot tell how the text was cut. No look-ahead is longer than a fixed bound, and going
+back has a budget, which keeps the work linear.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator, Iterable
 from functools import cache
 from typing import NamedTuple, TypeVar
+
+from strata.dialects.formats import words_of
+from strata.events import BreakKind
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -16,7 +19,8 @@ Write = Callable[[str], object]
 
 _MAX_GAP_CHARS = 64
 _MAX_SLOT_CHARS = 256
-_SLOT = re.compile(r"\{(name|id|index|key|string|channel|any)\}")
+# Going back further than this counts against the budget.
+_FREE_REWIND_CHARS = 64
 _NOT_IN_NAMES = frozenset("<>[](){}\"'`,")
 _SPACE = re.compile(r"\s*")
 
@@ -24,30 +28,19 @@ _SPACE = re.compile(r"\s*")
 class MalformedError(Exception):
     """The text is not what the syntax needs here."""
 
+    def __init__(self, kind: BreakKind = "syntax") -> None:
+        self.kind = kind
+
 
 class Match(NamedTuple):
     length: int
     slots: dict[str, str]
 
 
-class Part(NamedTuple):
-    """One step of a format: a word to find, or a slot to fill."""
-
-    text: str
-    is_slot: bool
-
-
-def split_format(format: str) -> list[Part]:
-    return [Part(text, bool(i % 2)) for i, text in enumerate(_SLOT.split(format)) if text]
-
-
-@cache
-def _words(format: str) -> tuple[Part, ...]:
-    return tuple(
-        Part(word, part.is_slot)
-        for part in split_format(format)
-        for word in part.text.replace("><", "> <").split()
-    )
+def stops_of(markers: Iterable[str]) -> tuple[str, ...]:
+    """Markers for `until`, which must not depend on the cuts: so none starts with another."""
+    words = set(filter(None, markers))
+    return tuple(sorted(w for w in words if not any(w != v and w.startswith(v) for v in words)))
 
 
 @cache
@@ -62,7 +55,8 @@ class Scanner:
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
-        self._recorded: list[str] | None = None
+        self._taken: list[str] = []
+        self._taken_chars = self._furthest_chars = self._rewound_chars = 0
         self.ended = False
         # The text stops short: the model did not choose to end it.
         self.cut = False
@@ -85,17 +79,41 @@ class Scanner:
     def take(self, length: int) -> str:
         taken = self._text[self._at : self._at + length]
         self._at += len(taken)
-        if self._recorded is not None:
-            self._recorded.append(taken)
+        self._taken.append(taken)
+        self._taken_chars += len(taken)
         return taken
 
-    def record(self) -> None:
-        """Keep what is taken from here on, in case it has to be given back."""
-        self._recorded = []
+    def mark(self) -> int:
+        return len(self._taken)
 
-    def recorded(self) -> str:
-        text, self._recorded = "".join(self._recorded or ()), None
-        return text
+    def since(self, mark: int) -> str:
+        return "".join(self._taken[mark:])
+
+    def rewind(self, mark: int) -> bool:
+        """Go back to a mark, unless so much was read again already that it would be quadratic."""
+        text = self.since(mark)
+        self._furthest_chars = max(self._furthest_chars, self._taken_chars)
+        if len(text) > _FREE_REWIND_CHARS:
+            if self._rewound_chars > 2 * self._furthest_chars:
+                return False
+            self._rewound_chars += len(text)
+        self._put_back(mark, text)
+        return True
+
+    def wait_for_end(self) -> Reading[None]:
+        """Hold everything until the text has ended, so that any amount can be looked ahead."""
+        mark = self.mark()
+        while not self.ended:
+            self.take(self.pending_chars)
+            yield
+        self._put_back(mark, self.since(mark))
+
+    def _put_back(self, mark: int, text: str) -> None:
+        del self._taken[mark:]
+        self._taken_chars -= len(text)
+        if len(text) > self._at:
+            self._text, self._at = text + self.pending(), len(text)
+        self._at -= len(text)
 
     def peek(self, offset: int = 0, length: int = 1) -> Reading[str]:
         """Text ahead; shorter than `length` only at the end."""
@@ -146,7 +164,7 @@ class Scanner:
 
     def sees(self, format: str, offset: int = 0) -> Reading[Match | None]:
         """Match a format ahead, taking nothing. An empty format matches nothing."""
-        parts, slots = _words(format), {}
+        parts, slots = words_of(format), {}
         for i, (text, is_slot) in enumerate(parts):
             offset = yield from self.gap(offset)
             if is_slot:
@@ -162,13 +180,26 @@ class Scanner:
                 return None
         return Match(offset, slots) if parts else None
 
-    def skip(self, *formats: str) -> Reading[Match | None]:
-        """Take the first of the formats that lies ahead."""
+    def sees_any(self, formats: Iterable[str], offset: int = 0) -> Reading[Match | None]:
         for format in formats:
-            if found := (yield from self.sees(format)):
-                self.take(found.length)
+            if found := (yield from self.sees(format, offset)):
                 return found
         return None
+
+    def skip(self, *formats: str) -> Reading[Match | None]:
+        """Take the first of the formats that lies ahead."""
+        if found := (yield from self.sees_any(formats)):
+            self.take(found.length)
+        return found
+
+    def spells(self, words: Collection[str], offset: int = 0) -> Reading[bool]:
+        """Whether one of many words lies ahead, after any white space."""
+        offset, length = (yield from self.gap(offset)), 0
+        while words and not any(len(word) == length for word in words):
+            char = yield from self.peek(offset + length)
+            words = [word for word in words if word[length] == char]
+            length += 1
+        return bool(words)
 
     def at_end(self, offset: int = 0) -> Reading[bool]:
         """Whether the model ends its turn here, apart from white space."""

@@ -3,9 +3,13 @@
 import json
 
 from strata.dialects.dialect import Calls, Tagged
-from strata.dialects.parsing.inline import escape, quote, to_json
-from strata.dialects.parsing.scanner import MalformedError, Reading, Scanner, Write
-from strata.dialects.schema import ALL_KINDS, Schema, argument_schema, has_type, kinds
+from strata.dialects.formats import misspellings
+from strata.dialects.parsing.arguments import Arguments, escape, quote
+from strata.dialects.parsing.inline import to_json
+from strata.dialects.parsing.scanner import MalformedError, Match, Reading, Scanner, Write
+from strata.dialects.parsing.tags import call_ends, sees_stray
+from strata.dialects.parsing.value_end import End, EndFinder, value_stops
+from strata.dialects.schema import ALL_KINDS, has_type
 
 _STARTS = {
     "null": ("null", "None"),
@@ -14,71 +18,156 @@ _STARTS = {
     "array": ("[",),
     "object": ("{",),
 }
-_STATED_KINDS = {"true": frozenset({"string"}), "false": ALL_KINDS - {"string"}}
+_STRING = frozenset({"string"})
+
+
+def typed(text: str, allowed: frozenset[str], out: Arguments) -> str:
+    """The JSON for a value that was written as plain text."""
+    spelled = None if allowed == _STRING else to_json(text, out)
+    if spelled and "string" in allowed:
+        # Python refuses to read an integer of thousands of digits, and only types matter here.
+        value = json.loads(spelled, parse_int=float)
+        # Where `1.5` may be a string or an integer, it is a string.
+        if isinstance(value, str) or not has_type(value, out.schema, out.parameters):
+            spelled = None
+    return spelled or quote(text)
 
 
 class TaggedReader:
-    def __init__(self, scan: Scanner, calls: Calls, syntax: Tagged, write: Write) -> None:
-        self._scan = scan
-        self._syntax = syntax
-        self._ends = (calls.tail, calls.closer)
-        self._write = write
+    """With `is_guided`, nothing more may be asked of the model than the call's own text."""
 
-    def arguments(self, parameters: Schema) -> Reading[None]:
-        before = "{"
-        while tag := (yield from self._scan.skip(self._syntax.open)):
+    def __init__(
+        self, scan: Scanner, calls: Calls, syntax: Tagged, out: Arguments, *, is_guided: bool
+    ) -> None:
+        self._scan, self._calls, self._syntax, self._out = scan, calls, syntax, out
+        self._is_guided = is_guided
+
+    def arguments(self) -> Reading[None]:
+        out = self._out
+        while tag := (yield from self._next_tag()):
             key = tag.slots["key"].strip()
-            self._write(f"{before}{quote(key)}:")
-            stated = _STATED_KINDS.get(tag.slots.get("string", ""))
-            schema = argument_schema(parameters, key)
-            yield from self._value(stated or kinds(schema, parameters), schema, parameters)
-            before = ","
-        if not (yield from self._sees_any(self._ends, 0)):
-            raise MalformedError
-        self._write("{}" if before == "{" else "}")
+            lead = f"{',' if out.members else '{'}{quote(key)}:"
+            yield from out.member(out.members, key, lead, self._value(tag))
 
-    def _value(self, allowed: frozenset[str], schema: Schema, root: Schema) -> Reading[None]:
-        if (yield from self._scan.has(self._syntax.frame)):
-            self._scan.take(len(self._syntax.frame))
-        if "string" in allowed and not (yield from self._may_be_other(allowed)):
-            self._write('"')
-            yield from self._text(lambda text: self._write(escape(text)))
-            self._write('"')
+    def _next_tag(self) -> Reading[Match | None]:
+        """Take an argument's opening tag. None at the end of the call."""
+        scan, out = self._scan, self._out
+        while not (tag := (yield from self._sees_open(0))):
+            if end := (yield from scan.sees_any(call_ends(self._calls))):
+                if (
+                    self._is_guided
+                    or end.slots
+                    or not (later := (yield from self._sees_open(end.length)))
+                ):
+                    return None
+                # An argument after the end is this call's only if the call needs it.
+                if later.slots["key"] not in out.required - out.members.keys():
+                    raise MalformedError("ambiguous")
+            elif (yield from scan.at_end()):
+                return None
+            elif tag := (yield from self._sees_misspelled_open()):
+                out.note("missing_tag")
+                break
+            if not (stray := end or (yield from sees_stray(scan, self._calls))):
+                return (yield from self._only_argument())
+            scan.take(stray.length)
+            out.note("extra_tag")
+        scan.take(tag.length)
+        return tag
+
+    def _sees_open(self, offset: int) -> Reading[Match | None]:
+        tag = yield from self._scan.sees(self._syntax.open, offset)
+        if tag and "<" in tag.slots["key"] and tag.slots["key"] not in self._out.declared:
+            return None
+        return tag
+
+    def _sees_misspelled_open(self) -> Reading[Match | None]:
+        for format in misspellings(self._syntax.open):
+            tag = yield from self._scan.sees(format)
+            if tag and tag.slots["key"].strip() in self._out.declared:
+                gap = format[len(format.rstrip()) :]
+                length = tag.length + len(gap) * (yield from self._scan.has(gap, tag.length))
+                return Match(length, tag.slots)
+        return None
+
+    def _only_argument(self) -> Reading[Match]:
+        """A value with no opening tag can only be that of the one argument left."""
+        scan, out = self._scan, self._out
+        if not any(map(out.awaits, out.declared)) or (yield from scan.sees("<")):
+            raise MalformedError
+        start, stops = scan.mark(), value_stops(self._calls, self._syntax)
+        yield from scan.until(stops, lambda text: None)
+        is_closed = yield from self._sees_close()
+        if not (scan.rewind(start) and is_closed):
+            raise MalformedError
+        yield from scan.wait_for_end()
+        key = EndFinder(scan, self._calls, self._syntax, out).only_missing_key(0)
+        if key is None:
+            raise MalformedError("ambiguous")
+        lead = self._syntax.open.partition("<")[0]
+        scan.take(len(lead) * (yield from scan.has(lead)))
+        out.note("missing_tag")
+        return Match(0, {"key": key})
+
+    def _value(self, tag: Match) -> Reading[None]:
+        scan, out, frame = self._scan, self._out, self._syntax.frame
+        scan.take(len(frame) * (yield from scan.has(frame)))
+        allowed = own = out.kinds
+        if stated := tag.slots.get("string") or tag.slots.get("kind"):
+            allowed = _STRING if stated in ("true", "string") else ALL_KINDS - _STRING
+        is_quoted = allowed == _STRING and "string" not in own
+        if is_quoted and (yield from self._may_be(own & {"array", "object"})):
+            out.note("quoted_json")
+            allowed = own
+        if "string" in allowed and not (yield from self._may_be(allowed - _STRING)):
+            out.write('"')
+            yield from self._text(lambda text: out.write(escape(text)))
+            out.write('"')
             return
         # Held whole, so that what turns out not to be JSON can still be sent as a string.
         parts: list[str] = []
         yield from self._text(parts.append)
-        text = "".join(parts)
-        spelled = to_json(text)
-        # Where `1.5` may be a string or an integer, it is a string.
-        if spelled and "string" in allowed and not has_type(_parsed(spelled), schema, root):
-            spelled = None
-        self._write(spelled or quote(text))
+        out.write(typed("".join(parts), allowed, out))
 
-    def _may_be_other(self, allowed: frozenset[str]) -> Reading[bool]:
-        for kind in sorted(allowed - {"string"}):
+    def _may_be(self, kinds: frozenset[str]) -> Reading[bool]:
+        for kind in sorted(kinds):
             for start in _STARTS[kind]:
                 if (yield from self._scan.has(start)):
                     return True
         return False
 
     def _text(self, write: Write) -> Reading[None]:
-        """Read up to the closing tag that another argument or the call's end follows."""
+        """A value streams up to its first tag, which is nearly always the one that closes it."""
+        scan, out, stops = self._scan, self._out, value_stops(self._calls, self._syntax)
+        start = scan.mark()
+        if not (yield from scan.until(stops, write)):
+            raise MalformedError
+        if close := (yield from self._sees_close()):
+            scan.take(close.length)
+            return
+        before = scan.since(start)[-1:]
+        yield from scan.wait_for_end()
+        try:
+            end: End = EndFinder(scan, self._calls, self._syntax, out).find(before)
+        except MalformedError:
+            scan.take(scan.pending_chars)
+            raise
+        text = scan.take(end.resume)[end.start : end.stop]
+        write(text)
+        out.holds_tags |= any(stop in text for stop in stops)
+        if end.repair:
+            out.note(end.repair)
+
+    def _sees_close(self) -> Reading[Match | None]:
+        """A closing tag right here, which another argument or the call's end follows."""
         scan, syntax = self._scan, self._syntax
-        while close := (yield from scan.until((syntax.frame + syntax.close, syntax.close), write)):
-            if (yield from self._sees_any((syntax.open, *self._ends), len(close))):
-                scan.take(len(close))
-                return
-            write(scan.take(len(close)))
-        raise MalformedError
-
-    def _sees_any(self, formats: tuple[str, ...], offset: int) -> Reading[bool]:
-        for format in formats:
-            if (yield from self._scan.sees(format, offset)):
-                return True
-        return (yield from self._scan.at_end(offset))
-
-
-def _parsed(spelled: str) -> object:
-    # Python refuses to read an integer of thousands of digits, and only types matter here.
-    return json.loads(spelled, parse_int=float)
+        offset = len(syntax.frame) * (yield from scan.has(syntax.frame))
+        if not (yield from scan.has(syntax.close, offset)):
+            return None
+        offset += len(syntax.close)
+        goes_on = (
+            (yield from self._sees_open(offset))
+            or (yield from scan.sees_any(call_ends(self._calls), offset))
+            or (yield from scan.at_end(offset))
+        )
+        return Match(offset, {}) if goes_on else None

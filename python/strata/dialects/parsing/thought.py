@@ -1,22 +1,22 @@
 """The text of open thinking, in which a call may be meant or only quoted."""
 
-from collections.abc import Mapping
-
-from strata.dialects.dialect import Calls
-from strata.dialects.parsing.calls import CallReader, LastCall
+from strata.dialects.dialect import Dialect
+from strata.dialects.formats import first_word
+from strata.dialects.parsing.calls import Offer
 from strata.dialects.parsing.prose import Prose
-from strata.dialects.parsing.scanner import MalformedError, Reading, Scanner, Write, finish
-from strata.dialects.schema import Schema
+from strata.dialects.parsing.runs import Runs
+from strata.dialects.parsing.scanner import Reading, Scanner, Write, finish, stops_of
+from strata.dialects.parsing.sinks import Tape
 
 
 class Thought:
     """Holds calls back for as long as they could be the last thing in the turn."""
 
-    def __init__(self, syntax: Calls, tools: Mapping[str, Schema], write: Write) -> None:
+    def __init__(self, dialect: Dialect, offer: Offer, write: Write) -> None:
         self.prose = Prose(write, after_marker=True)
-        self._syntax = syntax
-        self._tools = tools
         self._scan = Scanner()
+        self._runs = Runs(self._scan, dialect, offer)
+        self._sign = dialect.calls.sign if offer.tools else ""
         self.holds_call = False
         self._reading = self._read()
 
@@ -34,23 +34,12 @@ class Thought:
         return finish(self._reading)
 
     def _read(self) -> Reading[str]:
-        scan, opener = self._scan, self._syntax.opener
-        openers = (opener,) if opener and self._tools else ()
-        while (yield from scan.until(openers, self.prose.add)):
-            self.holds_call = True
-            scan.record()
-            if (yield from self._calls_end_the_text()):
-                return scan.recorded()
+        scan, stops = self._scan, stops_of([first_word(self._sign)])
+        while stop := (yield from scan.until(stops, self.prose.add)):
+            start, self.holds_call = scan.mark(), True
+            found = yield from self._runs.try_quoted()
+            if isinstance(found, Tape):
+                return scan.since(start)
             self.holds_call = False
-            self.prose.add(scan.recorded())
+            self.prose.add(found or scan.take(len(stop)))
         return ""
-
-    def _calls_end_the_text(self) -> Reading[bool]:
-        scan = self._scan
-        try:
-            while (yield from scan.has(self._syntax.opener)):
-                yield from CallReader(scan, self._syntax, self._tools, LastCall()).run()
-                yield from scan.space()
-        except MalformedError:
-            return False
-        return not (yield from scan.peek())
