@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 from strata.api.failures import Failure
 from strata.api.fields import Budget, CommonFields
 from strata.api.writer import Json, Writer
-from strata.events import Finished, Logprob
+from strata.events import Finished, Logprob, TokenLogprobs
 
 # JSON has no infinity; this is what OpenAI sends for it.
 _LOWEST_LOGPROB = -9999.0
@@ -35,6 +35,9 @@ class ChoiceWriter(Writer):
         super().__init__(fields, turn_id, served_model)
         self._include_usage = fields.stream_options and fields.stream_options.include_usage
         self._created = int(time.time())
+        self.calls_reason = "tool_calls"
+        self.all_logprobs: list[TokenLogprobs] = []
+        self._sent_logprobs = 0
 
     @abstractmethod
     def empty_choice(self) -> Json:
@@ -43,6 +46,33 @@ class ChoiceWriter(Writer):
     @abstractmethod
     def whole_choice(self) -> Json:
         """The content of the unstreamed reply."""
+
+    @abstractmethod
+    def logprobs_of(self, start: int, stop: int) -> Json:
+        """A choice's `logprobs`, for those tokens of `all_logprobs`."""
+
+    def logprobs(self, token: TokenLogprobs) -> None:
+        """They wait for the chunk that holds their text, which the parser may be holding back."""
+        self.all_logprobs.append(token)
+
+    def send_piece(self, content: Json, text: str) -> None:
+        """Send a part of the reply. Tokens before those that spell `text` get a chunk apart."""
+        tokens, data = self.all_logprobs, text.encode()
+        start, spelled = len(tokens), b""
+        while start > self._sent_logprobs and len(spelled) < len(data):
+            start -= 1
+            spelled = tokens[start].chosen.piece + spelled
+        if data and spelled.endswith(data):
+            self._send_unspoken(start)
+        self.send_choice(content | self._take_logprobs(len(tokens)))
+
+    def _send_unspoken(self, stop: int) -> None:
+        if logprobs := self._take_logprobs(stop):
+            self.send_choice(self.empty_choice() | logprobs)
+
+    def _take_logprobs(self, stop: int) -> Json:
+        start, self._sent_logprobs = self._sent_logprobs, stop
+        return {"logprobs": self.logprobs_of(start, stop)} if start < stop else {}
 
     def send_choice(self, content: Json, **extras: object) -> None:
         self.send(self._envelope(self.chunk_object, [_choice(content)]) | extras)
@@ -54,7 +84,9 @@ class ChoiceWriter(Writer):
         self.send(failure.for_openai())
 
     def finish(self, finished: Finished) -> Json:
-        reason = "tool_calls" if finished.reason == "tool_calls" else "stop"
+        count = len(self.all_logprobs)
+        self._send_unspoken(count)
+        reason = self.calls_reason if finished.reason == "tool_calls" else "stop"
         ending = {"finish_reason": "length" if self.was_cut(finished) else reason}
         usage = {"usage": _usage(finished)}
         extras = {"timings": _timings(finished), "strata": finished.report}
@@ -65,7 +97,8 @@ class ChoiceWriter(Writer):
             self.send_choice(self.empty_choice() | ending, **extras)
         self.send(Raw(b"[DONE]"))
 
-        choice = _choice(self.whole_choice() | ending)
+        logprobs = {"logprobs": self.logprobs_of(0, count) if count else None}
+        choice = _choice(self.whole_choice() | logprobs | ending)
         ids = self.token_ids(finished)
         if ids:
             choice["token_ids"] = ids.pop("token_ids")

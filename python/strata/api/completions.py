@@ -48,8 +48,7 @@ class CompletionWriter(ChoiceWriter):
     def __init__(self, body: CompletionBody, turn_id: str, served_model: str) -> None:
         super().__init__(body, turn_id, served_model)
         self._texts: list[str] = []
-        self._logprobs: dict[str, list[Any]] = {}
-        self._text_offset = 0
+        self._offsets = [0]
 
     def begin(self) -> None:
         self.heartbeat()
@@ -57,26 +56,26 @@ class CompletionWriter(ChoiceWriter):
     def delta(self, delta: Delta) -> None:
         if isinstance(delta, TextDelta):
             self._texts.append(delta.text)
-            self.send_choice({"text": delta.text})
+            self.send_piece({"text": delta.text}, delta.text)
 
     def logprobs(self, token: TokenLogprobs) -> None:
-        text = token_text(token.chosen)
-        columns: dict[str, list[Any]] = {
-            "tokens": [text],
-            "token_logprobs": [finite_logprob(token.chosen)],
-            "top_logprobs": [{token_text(other): finite_logprob(other) for other in token.top}],
-            "text_offset": [self._text_offset],
+        super().logprobs(token)
+        self._offsets.append(self._offsets[-1] + len(token_text(token.chosen)))
+
+    def logprobs_of(self, start: int, stop: int) -> Json:
+        tokens = self.all_logprobs[start:stop]
+        return {
+            "tokens": [token_text(token.chosen) for token in tokens],
+            "token_logprobs": [finite_logprob(token.chosen) for token in tokens],
+            "top_logprobs": [{token_text(o): finite_logprob(o) for o in t.top} for t in tokens],
+            "text_offset": self._offsets[start:stop],
         }
-        self._text_offset += len(text)
-        self.send_choice({"text": "", "logprobs": columns})
-        for name, values in columns.items():
-            self._logprobs.setdefault(name, []).extend(values)
 
     def empty_choice(self) -> Json:
         return {"text": ""}
 
     def whole_choice(self) -> Json:
-        return {"text": "".join(self._texts), "logprobs": self._logprobs or None}
+        return {"text": "".join(self._texts)}
 
 
 @post("/v1/completions", status_code=200)

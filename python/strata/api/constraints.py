@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from strata.api.conversation import check_schema
+from strata.api.limits import check_schema
 from strata.errors import InvalidRequestError
 from strata.request import JsonOutput, ToolChoice
 
@@ -19,17 +19,22 @@ _MODES: dict[str, Literal["auto", "none", "required"]] = {
 class OutputFormat(Struct, kw_only=True):
     type: Literal["text", "json_object", "json_schema"] = "json_schema"
     name: str | None = None
+    description: str | None = None
     schema: dict[str, Any] | None = None
     strict: bool | None = None
 
-    def output(self, param: str) -> JsonOutput | None:
+    def output(self, param: str) -> tuple[str, JsonOutput | None]:
         if self.type == "text":
-            return None
+            return param, None
         if self.schema is None and self.type == "json_schema":
             raise InvalidRequestError(f"{param} needs a schema", param)
         schema = {"type": "object"} if self.schema is None else self.schema
         check_schema(schema, param)
-        return JsonOutput(schema, self.name or "response", bool(self.strict))
+        name, description = self.name or "response", self.description or ""
+        return param, JsonOutput(schema, name, bool(self.strict), description)
+
+
+PLAIN_TEXT = OutputFormat(type="text")
 
 
 def tool_choice(mode: str | None, names: list[str], parallel: bool | None) -> ToolChoice:

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from strata.api.fields import CommonFields
-from strata.api.limits import MAX_MESSAGES, MAX_SCHEMA_BYTES, MAX_TOOLS, check_count
+from strata.api.limits import MAX_MESSAGES, MAX_TOOLS, check_count, check_schema
 from strata.api.turn_ids import turn_id_in
 from strata.errors import InvalidRequestError
 from strata.request import Conversation, Message, Role, Tool, ToolCall
@@ -148,6 +148,8 @@ class ConversationBuilder:
             logger.warning("dropped hosted tools: %r", sorted(self._dropped_tools)[:10])
         if effort == "none":
             thinking, effort = False, None
+        if fields.enable_thinking is not None:
+            thinking = fields.enable_thinking
         return Conversation(
             tuple(self.messages),
             tuple(self.tools.values()),
@@ -162,10 +164,6 @@ def check_messages(messages: Sequence[object], param: str) -> None:
     if not messages:
         raise InvalidRequestError(f"{param} must not be empty", param)
     check_count(messages, MAX_MESSAGES, "entries", param)
-
-
-def check_schema(schema: dict[str, Any], param: str) -> None:
-    check_count(msgspec.json.encode(schema), MAX_SCHEMA_BYTES, "bytes of schema", param)
 
 
 def json_text(value: Any) -> str:

@@ -5,9 +5,16 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from strata.api.limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, check_count
+from strata.api.limits import (
+    MAX_GRAMMAR_CHARACTERS,
+    MAX_STOP_CHARACTERS,
+    MAX_STOP_STRINGS,
+    MAX_TOP_LOGPROBS,
+    check_count,
+    check_schema,
+)
 from strata.errors import InvalidRequestError
-from strata.request import Conversation, RawPrompt, Request, Sampling, Scope
+from strata.request import Conversation, JsonOutput, RawPrompt, Request, Sampling, Scope
 
 # The bounds keep values within llama.cpp's C types. As in llama-server, -1 means "no limit".
 Count = Annotated[int, Meta(ge=-1, lt=2**31)]
@@ -35,6 +42,10 @@ class CommonFields(Struct, kw_only=True):
     seed: int | None = None
     logit_bias: dict[TokenId, Bias] | list[tuple[TokenId, Bias]] | None = None
 
+    grammar: str | None = None
+    json_schema: dict[str, Any] | None = None
+
+    enable_thinking: bool | None = None
     reasoning_budget_tokens: Budget | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None
@@ -48,9 +59,19 @@ class CommonFields(Struct, kw_only=True):
         route: str,
         max_tokens: int | None,
         stop: str | list[str] | None = None,
+        output: tuple[str, JsonOutput | None] = ("", None),
     ) -> Request:
-        if max_tokens == 0:
-            raise InvalidRequestError("the reply's token limit must be at least 1", "max_tokens")
+        """`output` is the protocol's own field for an answer in JSON, and what that asks for."""
+        given = dict([output])
+        grammar = self.grammar or None
+        check_count(grammar or "", MAX_GRAMMAR_CHARACTERS, "characters", "grammar")
+        if self.json_schema is not None:
+            check_schema(self.json_schema, "json_schema")
+            given["json_schema"] = JsonOutput(self.json_schema)
+        formats = [name for name, value in (given | {"grammar": grammar}).items() if value]
+        if len(formats) > 1:
+            message = f"{' and '.join(formats)} cannot be used together"
+            raise InvalidRequestError(message, formats[-1])
         return Request(
             prompt,
             scope=Scope(owner, self.cache_salt or ""),
@@ -58,6 +79,8 @@ class CommonFields(Struct, kw_only=True):
             sampling=self._sampling(),
             max_tokens=None if max_tokens == -1 else max_tokens,
             stop=_stop_strings(stop),
+            output=next(filter(None, given.values()), None),
+            grammar=grammar,
             reasoning_budget_tokens=self.reasoning_budget_tokens,
             save_state=self.strata_checkpoint is not False,
         )

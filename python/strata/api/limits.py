@@ -1,6 +1,9 @@
 """Bounds on a request, each far above what agents send. docs/api.md lists them."""
 
 from collections.abc import Sized
+from typing import Any
+
+import msgspec
 
 from strata._core import json_shape
 from strata.errors import InvalidRequestError
@@ -14,6 +17,7 @@ MAX_VALUES = 500_000
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 1024
 MAX_SCHEMA_BYTES = 256 * 1024
+MAX_GRAMMAR_CHARACTERS = 64 * 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_TOP_LOGPROBS = 20
@@ -22,6 +26,10 @@ MAX_TOP_LOGPROBS = 20
 def check_count(items: Sized, limit: int, what: str, param: str) -> None:
     if len(items) > limit:
         raise InvalidRequestError(f"{param} has {len(items)} {what}; the limit is {limit}", param)
+
+
+def check_schema(schema: dict[str, Any], param: str) -> None:
+    check_count(msgspec.json.encode(schema), MAX_SCHEMA_BYTES, "bytes of schema", param)
 
 
 def check_structure(body: bytes) -> None:

@@ -4,6 +4,7 @@ Thread: any; a request's prompt is built on a worker.
 May import: template and all below it, but never the engine or llama.
 """
 
+from strata.prompt.answer import answer_note
 from strata.prompt.assembly import Materials
 from strata.prompt.builder import Prompt, PromptBuilder
 from strata.prompt.frontier import Frontier, new_turn_id
@@ -13,5 +14,6 @@ __all__ = [
     "Materials",
     "Prompt",
     "PromptBuilder",
+    "answer_note",
     "new_turn_id",
 ]

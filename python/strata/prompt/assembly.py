@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from strata.dialects import text_opening
 from strata.errors import ContextOverflowError
-from strata.prompt.frontier import Frontier
+from strata.prompt.frontier import Frontier, digest
 from strata.prompt.history import History, KnownTurn
 from strata.request import Message
 from strata.store import RecordStore
@@ -33,6 +33,8 @@ class Assembled:
     opening: str
     system_end: int | None
     last_user_start: int | None
+    # Of the last note that the tokens hold.
+    note_digest: bytes
 
 
 @dataclass(frozen=True)
@@ -56,22 +58,30 @@ class Assembly:
         self._parts: list[Tokens] = []
         self._flags: list[int] = []
 
-    def build(self, prefill: str = "", cut_off: Frontier | None = None) -> Assembled:
-        """`cut_off` is the turn whose text the prefill is."""
+    def build(
+        self, prefill: str = "", cut_off: Frontier | None = None, note: str = ""
+    ) -> Assembled:
+        """`cut_off` is the turn whose text the prefill is. `note` is said once in a tool loop."""
         base = self._history.base()
         last_user = _last_user_turn(self._messages)
         self._flag(last_user)
         continued = 0
         text = None
+        messages, note_digest = self._messages, digest(note.encode()) if note else b""
         if base is not None and not self._starts_anew(base):
+            is_in_loop = last_user is None or last_user < base.index
+            is_known = is_in_loop and base.frontier.turn.note_digest == note_digest
+            self._messages = messages if is_known else self._with_note(note)
             continued = self._continue(base)
             text = self._rest(base.index) if continued else None
         if text is None:
             continued = 0
+            self._messages = messages
             self._parts.clear()
             self._flags.clear()
             first_user = next((i for i, m in enumerate(self._messages) if m.role == "user"), None)
             self._flag(None if first_user == last_user else first_user)
+            self._messages = self._with_note(note)
             text = self._rest(None) or ""
         opening = self._format.opening(text, self._frame)
         if prefill:
@@ -92,7 +102,18 @@ class Assembly:
             opening,
             system_end,
             flags[-1] if flags else None,
+            note_digest,
         )
+
+    def _with_note(self, note: str) -> list[Message]:
+        """It is flagged, since a later rendering, which lacks it, differs from there on."""
+        if not note:
+            return self._messages
+        *earlier, last = self._messages
+        note = self._format.tokenizer.flag(note)
+        if last.role == "user":
+            return [*earlier, replace(last, text=f"{last.text}\n\n{note}")]
+        return [*earlier, last, Message("system", note)]
 
     def _thought_of(self, frontier: Frontier | None, opening: str) -> Tokens | None:
         """A turn's sampled thinking, if that was closed and follows this generation prompt."""

@@ -46,7 +46,10 @@ class PromptBuilder:
         self._use_frontiers = use_frontiers
         self.max_prompt_tokens = materials.max_prompt_tokens
 
-    def build(self, conversation: Conversation, scope: bytes, *, dry_run: bool = False) -> Prompt:
+    def build(
+        self, conversation: Conversation, scope: bytes, *, note: str = "", dry_run: bool = False
+    ) -> Prompt:
+        """`note` is text of Strata's own for the prompt's end. It is no part of the history."""
         messages = normalise(conversation.messages)
         records = self._records if self._use_frontiers else None
         tools: Sequence[Tool] = conversation.tools
@@ -68,7 +71,9 @@ class PromptBuilder:
         today = history.known[-1].frontier.turn.today if history.known else date.today()
         frame = Frame(listed, style, today)
         cut = resolver.cut_off_turn(history.key, conversation.prefill)
-        ids = Assembly(self._materials, scope, history, frame).build(conversation.prefill, cut)
+        ids = Assembly(self._materials, scope, history, frame).build(
+            conversation.prefill, cut, note
+        )
         match = _match(history, messages)
         return Prompt(
             scope, ids, match, history, frame, tools, digests, tools_key, conversation.prefill
@@ -109,6 +114,7 @@ class PromptBuilder:
             tools_key=prompt.tools_key,
             today=prompt.frame.today,
             digest=turn_digest("".join(texts), sampled.calls),
+            note_digest=ids.note_digest,
         )
         base = prompt.history.base()
         parent = base.frontier.id if base else None

@@ -41,6 +41,8 @@ class Payload(Struct, frozen=True, gc=False):
     tools_key: str
     today: date
     digest: bytes
+    # Of the last note on the answer's form that its tokens hold, if they hold any.
+    note_digest: bytes = b""
 
 
 _decode_payload = msgspec.msgpack.Decoder(Payload).decode

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from strata.decoding import Sampled, Turn
 from strata.engine import Reuse, Step
 from strata.errors import EngineError, StrataError
@@ -18,6 +20,8 @@ class Plan:
     """What a kind of prompt, raw or conversation, brings to a generation."""
 
     tokens: Tokens
+    # What the context leaves for the reply.
+    room_tokens: int
     report: Callable[[Reuse], Report]
     remember: Callable[[Sampled], None]
 
@@ -78,15 +82,17 @@ class Generation:
             first_token_seconds=first_token_at - self._queued_at,
         )
         # Before the client hears of the end, so that its next request finds the record.
-        self._plan.remember(sampled)
+        if sampled.ids:
+            self._plan.remember(sampled)
         finished = Finished(
             sampled.reason,
             sampled.stop_string,
-            report,
+            replace(report, repairs=sampled.repairs, broken_calls=sampled.broken_calls),
             timings,
             self._plan.tokens,
             sampled.ids,
             sampled.reasoning_tokens,
+            fills_context=sampled.reason == "length" and len(sampled.ids) >= self._plan.room_tokens,
         )
         self._monitor.finished(self._reply.id, finished, [call.name for call in sampled.calls])
         self._reply.put(finished)

@@ -11,7 +11,7 @@ from strata.errors import ContextOverflowError, StrataError
 from strata.events import Report
 from strata.llama import Model
 from strata.monitor import Monitor
-from strata.prompt import Materials, Prompt, PromptBuilder, new_turn_id
+from strata.prompt import Materials, Prompt, PromptBuilder, answer_note, new_turn_id
 from strata.request import RawPrompt, Request
 from strata.service.explain import Expectation, Explainer
 from strata.service.generation import Generation, Plan
@@ -85,7 +85,9 @@ class Service:
         try:
             if isinstance(request.prompt, RawPrompt):
                 return len(self._builder.raw(request.prompt))
-            prompt = self._builder.build(request.prompt, request.scope.key, dry_run=True)
+            prompt = self._builder.build(
+                request.prompt, request.scope.key, note=answer_note(request), dry_run=True
+            )
         except ContextOverflowError as error:
             return error.prompt_tokens
         return len(prompt.ids.tokens)
@@ -99,7 +101,7 @@ class Service:
             tokens = self._builder.raw(request.prompt)
             expectation = Expectation("raw", len(tokens))
         else:
-            prompt = self._builder.build(request.prompt, scope)
+            prompt = self._builder.build(request.prompt, scope, note=answer_note(request))
             tokens, expectation = prompt.ids.tokens, self._explainer.expect(prompt)
         room = self.context_tokens - len(tokens)
         if room < 1:
@@ -116,6 +118,7 @@ class Service:
         reply.may_think = turn.may_think
         plan = Plan(
             tokens,
+            room,
             partial(self._report, prompt, expectation),
             partial(self._remember, request, prompt, turn_id),
         )

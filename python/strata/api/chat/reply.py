@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from strata.api.choices import ChoiceFields, ChoiceWriter, finite_logprob, token_text
+from strata.api.chat.request import ChatBody
+from strata.api.choices import ChoiceWriter, finite_logprob, token_text
 from strata.api.writer import Json
 from strata.events import (
     CallDelta,
@@ -12,7 +13,6 @@ from strata.events import (
     Logprob,
     ReasoningDelta,
     TextDelta,
-    TokenLogprobs,
 )
 
 
@@ -21,9 +21,11 @@ class _Call:
     start: CallStart
     arguments: list[str] = field(default_factory=list)
 
+    def function(self) -> Json:
+        return {"name": self.start.name, "arguments": "".join(self.arguments)}
+
     def wire(self) -> Json:
-        function = {"name": self.start.name, "arguments": "".join(self.arguments)}
-        return {"id": self.start.id, "type": "function", "function": function}
+        return {"id": self.start.id, "type": "function", "function": self.function()}
 
 
 class ChatWriter(ChoiceWriter):
@@ -31,41 +33,36 @@ class ChatWriter(ChoiceWriter):
     chunk_object = "chat.completion.chunk"
     reply_object = "chat.completion"
 
-    def __init__(self, fields: ChoiceFields, turn_id: str, served_model: str) -> None:
-        super().__init__(fields, turn_id, served_model)
+    def __init__(self, body: ChatBody, turn_id: str, served_model: str) -> None:
+        super().__init__(body, turn_id, served_model)
         self._reasoning: list[str] = []
         self._texts: list[str] = []
         self._calls: list[_Call] = []
-        self._logprobs: list[Json] = []
+        self._is_older = body.wants_function_call
+        if self._is_older:
+            self.calls_reason = "function_call"
 
     def begin(self) -> None:
-        self._send_delta(role="assistant", content=None)
+        self._send_delta("", role="assistant", content=None)
 
     def delta(self, delta: Delta) -> None:
         match delta:
             case ReasoningDelta(text):
                 self._reasoning.append(text)
-                self._send_delta(reasoning_content=text)
+                self._send_delta(text, reasoning_content=text)
             case TextDelta(text):
                 self._texts.append(text)
-                self._send_delta(content=text)
+                self._send_delta(text, content=text)
             case CallStart(index):
                 self._calls.append(_Call(delta))
-                self._send_delta(tool_calls=[{"index": index, **self._calls[-1].wire()}])
+                self._send_call("", index, self._calls[-1].wire())
             case CallDelta(index, arguments):
                 self._calls[-1].arguments.append(arguments)
-                self._send_delta(
-                    tool_calls=[{"index": index, "function": {"arguments": arguments}}]
-                )
-
-    def logprobs(self, token: TokenLogprobs) -> None:
-        entry = _entry(token.chosen) | {"top_logprobs": [_entry(other) for other in token.top]}
-        self._logprobs.append(entry)
-        self.send_choice({"delta": {}, "logprobs": {"content": [entry], "refusal": None}})
+                self._send_call(arguments, index, {"function": {"arguments": arguments}})
 
     def finish(self, finished: Finished) -> Json:
         # Clients take null content for the sign of a call, so an empty answer is a string.
-        if not self._texts and not self._calls:
+        if not (self._texts or self._calls or finished.report.broken_calls):
             self.delta(TextDelta(""))
         return super().finish(finished)
 
@@ -78,13 +75,27 @@ class ChatWriter(ChoiceWriter):
             message["content"] = "".join(self._texts)
         if self._reasoning:
             message["reasoning_content"] = "".join(self._reasoning)
-        if self._calls:
+        if self._calls and self._is_older:
+            message["function_call"] = self._calls[0].function()
+        elif self._calls:
             message["tool_calls"] = [call.wire() for call in self._calls]
-        logprobs = {"content": self._logprobs, "refusal": None} if self._logprobs else None
-        return {"message": message, "logprobs": logprobs}
+        return {"message": message}
 
-    def _send_delta(self, **delta: object) -> None:
-        self.send_choice({"delta": delta})
+    def logprobs_of(self, start: int, stop: int) -> Json:
+        entries = [
+            _entry(token.chosen) | {"top_logprobs": [_entry(other) for other in token.top]}
+            for token in self.all_logprobs[start:stop]
+        ]
+        return {"content": entries, "refusal": None}
+
+    def _send_call(self, text: str, index: int, call: Json) -> None:
+        if self._is_older:
+            self._send_delta(text, function_call=call["function"])
+        else:
+            self._send_delta(text, tool_calls=[{"index": index, **call}])
+
+    def _send_delta(self, text: str, **delta: object) -> None:
+        self.send_piece({"delta": delta}, text)
 
 
 def _entry(token: Logprob) -> Json:

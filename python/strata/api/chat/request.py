@@ -6,7 +6,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from strata.api.choices import ChoiceFields
-from strata.api.constraints import OutputFormat, tool_choice
+from strata.api.constraints import PLAIN_TEXT, OutputFormat, tool_choice
 from strata.api.conversation import (
     AssistantTurn,
     Content,
@@ -15,7 +15,7 @@ from strata.api.conversation import (
     json_text,
 )
 from strata.api.fields import Budget, TopLogprobs
-from strata.request import JsonOutput, Message, Request, ToolCall, ToolChoice
+from strata.request import Message, Request, ToolCall, ToolChoice
 
 
 class CalledFunction(Struct, gc=False):
@@ -35,6 +35,7 @@ class ChatMessage(Struct, gc=False):
     reasoning: Any = None
     tool_calls: list[Call] | None = None
     tool_call_id: str | None = None
+    function_call: CalledFunction | None = None
 
 
 class Function(Struct):
@@ -72,20 +73,32 @@ class ChatBody(ChoiceFields, kw_only=True):
     max_completion_tokens: Budget | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
+    # The older spellings of `tools` and `tool_choice`.
+    functions: list[Function] | None = None
+    function_call: str | Function | None = None
+
+    @property
+    def wants_function_call(self) -> bool:
+        """Whether the reply must have the older form, which holds one call and no id."""
+        return bool(self.functions) and not self.tools
 
 
 def to_request(body: ChatBody, owner: str) -> Request:
     check_messages(body.messages, "messages")
     builder = ConversationBuilder()
-    for tool in body.tools or ():
+    for tool in [*(body.tools or ()), *(ChatTool(function=f) for f in body.functions or ())]:
         if tool.type == "function":
             f = tool.function
             builder.add_tool(f.name, f.description, f.parameters, f.strict)
         else:
             builder.drop_tool(tool.type)
+    last_turn = ""
     for index, message in enumerate(body.messages):
         source = f"messages[{index}]"
-        if message.role == "assistant":
+        if message.role == "function":
+            builder.add_result(last_turn, builder.text(message.content), source)
+        elif message.role == "assistant":
+            last_turn = source
             builder.messages.append(_assistant(builder, message, source))
         elif message.role == "tool":
             text = builder.text(message.content)
@@ -96,10 +109,10 @@ def to_request(body: ChatBody, owner: str) -> Request:
     prefill = builder.take_prefill()
     conversation = builder.conversation(body, body.reasoning_effort, prefill=prefill)
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    output = _format(body.response_format).output("response_format")
     return replace(
-        body.request(conversation, owner, "chat", limit, body.stop),
+        body.request(conversation, owner, "chat", limit, body.stop, output),
         tool_choice=_tool_choice(body),
-        output=_output(body.response_format),
         top_logprobs=(body.top_logprobs or 0) if body.logprobs or body.top_logprobs else None,
     )
 
@@ -109,7 +122,8 @@ def _assistant(builder: ConversationBuilder, message: ChatMessage, source: str) 
     turn = AssistantTurn(source, [builder.text(message.content, separator="")])
     if isinstance(reasoning, str):
         turn.reasoning.append(reasoning)
-    for call in message.tool_calls or ():
+    older = [Call(message.function_call, source)] if message.function_call else []
+    for call in message.tool_calls or older:
         arguments = call.function.arguments
         text = arguments if isinstance(arguments, str) else json_text(arguments or {})
         turn.calls.append(ToolCall(call.id or "", call.function.name, text))
@@ -117,7 +131,10 @@ def _assistant(builder: ConversationBuilder, message: ChatMessage, source: str) 
 
 
 def _tool_choice(body: ChatBody) -> ToolChoice:
-    choice, parallel = body.tool_choice, body.parallel_tool_calls
+    choice = body.tool_choice or body.function_call
+    parallel = False if body.wants_function_call else body.parallel_tool_calls
+    if isinstance(choice, Function):
+        choice = NamedChoice(function=choice)
     if not isinstance(choice, NamedChoice):
         return tool_choice(choice, [], parallel)
     if allowed := choice.allowed_tools:
@@ -126,8 +143,6 @@ def _tool_choice(body: ChatBody) -> ToolChoice:
     return tool_choice("required", [choice.function.name], parallel=False)
 
 
-def _output(format: ResponseFormat | None) -> JsonOutput | None:
-    if format is None:
-        return None
-    nested = format.json_schema if format.type == "json_schema" else None
-    return (nested or format).output("response_format")
+def _format(format: ResponseFormat | None) -> OutputFormat:
+    nested = format.json_schema if format and format.type == "json_schema" else None
+    return nested or format or PLAIN_TEXT

@@ -67,7 +67,8 @@ class MessagesWriter(Writer):
         reason = _STOP_REASONS.get(finished.reason, "end_turn")
         ending = {"stop_reason": reason, "stop_sequence": finished.stop_string}
         if self.was_cut(finished):
-            ending = {"stop_reason": "max_tokens", "stop_sequence": None}
+            reason = "model_context_window_exceeded" if finished.fills_context else "max_tokens"
+            ending = {"stop_reason": reason, "stop_sequence": None}
         report = finished.report
         usage = _usage(report.prompt_tokens, report.cached_tokens, len(finished.reply_ids))
         self._send("message_delta", delta=ending, usage=usage, strata=report)

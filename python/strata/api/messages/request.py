@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from strata.api.constraints import OutputFormat, tool_choice
+from strata.api.constraints import PLAIN_TEXT, OutputFormat, tool_choice
 from strata.api.conversation import (
     AssistantTurn,
     ConversationBuilder,
@@ -14,6 +14,7 @@ from strata.api.conversation import (
     json_text,
 )
 from strata.api.fields import Budget, CommonFields
+from strata.api.messages.builtin import client_tool
 from strata.request import Message, Request, ToolCall, ToolChoice
 
 
@@ -100,14 +101,15 @@ def to_request(body: MessagesBody, owner: str) -> Request:
         body.thinking.type != "disabled" if body.thinking else bool(body.reasoning_budget_tokens)
     )
     conversation = builder.conversation(body, config.effort, thinking, builder.take_prefill())
-    request = body.request(conversation, owner, "messages", body.max_tokens, body.stop_sequences)
+    output = (config.format or body.output_format or PLAIN_TEXT).output("output_config.format")
+    request = body.request(
+        conversation, owner, "messages", body.max_tokens, body.stop_sequences, output
+    )
     if body.thinking and body.reasoning_budget_tokens is None:
         request = replace(request, reasoning_budget_tokens=body.thinking.budget_tokens)
-    format = config.format or body.output_format
     return replace(
         request,
         tool_choice=_tool_choice(body.tool_choice or Choice()),
-        output=format.output("output_config.format") if format else None,
         call_id_prefix="toolu_",
     )
 
@@ -116,11 +118,13 @@ def _add_tools(builder: ConversationBuilder, tools: list[MessagesTool]) -> None:
     # Anthropic's own search is dropped, so nothing would ever reveal the tools that wait for it.
     may_defer = not any((tool.type or "").startswith("tool_search") for tool in tools)
     for tool in tools:
-        if tool.input_schema is None and tool.type is not None and tool.type != "custom":
-            builder.drop_tool(tool.type)
-        else:
-            deferred = may_defer and bool(tool.defer_loading)
+        deferred = may_defer and bool(tool.defer_loading)
+        if tool.input_schema is not None or tool.type is None or tool.type == "custom":
             builder.add_tool(tool.name, tool.description, tool.input_schema, tool.strict, deferred)
+        elif definition := client_tool(tool.type):
+            builder.add_tool(tool.name, *definition, tool.strict, deferred)
+        else:
+            builder.drop_tool(tool.type)
 
 
 def _assistant(builder: ConversationBuilder, turn: Turn, source: str) -> Message:

@@ -25,9 +25,12 @@ ID_PREFIX = "resp_"
 _REMEMBERED_HISTORIES = 64
 
 
-class Setup(Struct, frozen=True):
+class Setup(Struct, frozen=True, omit_defaults=True):
     instructions: str | None = None
     tools: list[WireTool] = []
+    # Those that input items brought: before the first turn, and later.
+    early_tools: list[WireTool] = []
+    late_tools: list[WireTool] = []
 
 
 class History(Struct, frozen=True):

@@ -4,6 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
+import msgspec
+
+from strata.api.responses.builtin import BUILTINS
 from strata.api.responses.tools import Declared, custom_input
 from strata.api.turn_ids import item_id, signature
 from strata.api.writer import Json
@@ -146,3 +149,28 @@ class CustomCallItem(CallItem):
         text = custom_input(self.text)
         yield "custom_tool_call_input.delta", {"delta": text}
         yield "custom_tool_call_input.done", {"input": text}
+
+
+class BuiltinCallItem(CallItem):
+    """Its arguments come whole, in the finished item."""
+
+    id_prefix = "call"
+
+    def __init__(self, turn_id: str, index: int, call_id: str, tool: Declared) -> None:
+        super().__init__(turn_id, index, call_id, tool)
+        self._type, self._builtin = tool.type, BUILTINS[tool.type]
+        self.id = item_id(self._builtin.id_prefix, turn_id, index)
+
+    def fields(self) -> Json:
+        builtin = self._builtin
+        arguments = msgspec.json.decode(self.text) if self.status == "completed" else {}
+        head = {"type": f"{self._type}_call", "call_id": self.call["call_id"]}
+        return head | builtin.extras | {builtin.field: builtin.defaults | arguments}
+
+    def closed(self) -> Steps:
+        yield from ()
+
+
+def call_item(turn_id: str, index: int, call_id: str, tool: Declared) -> CallItem:
+    kinds: dict[str, type[CallItem]] = {"function": FunctionCallItem, "custom": CustomCallItem}
+    return kinds.get(tool.type, BuiltinCallItem)(turn_id, index, call_id, tool)

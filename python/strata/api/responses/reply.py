@@ -9,13 +9,12 @@ from strata.api.conversation import ConversationBuilder
 from strata.api.failures import Failure
 from strata.api.responses.archive import ID_PREFIX, Archive
 from strata.api.responses.items import (
-    CustomCallItem,
-    FunctionCallItem,
     MessageItem,
     OutputItem,
     ReasoningItem,
     Steps,
     SummarisedReasoningItem,
+    call_item,
 )
 from strata.api.responses.request import Translation, add_items
 from strata.api.responses.tools import Declared
@@ -60,8 +59,7 @@ class ResponsesWriter(Writer):
             case CallStart(id=id, name=name):
                 self._close("completed")
                 tool = self._translation.declared.get(name) or Declared(name)
-                kind = CustomCallItem if tool.custom else FunctionCallItem
-                self._start(kind(self.turn_id, len(self._output), id, tool))
+                self._start(call_item(self.turn_id, len(self._output), id, tool))
             case CallDelta(arguments=arguments) if self._open:
                 self._append(self._open, arguments)
             case CallEnd():

@@ -12,6 +12,14 @@ from strata.api.fields import Budget, CommonFields
 CODEX_METADATA = "x-codex-turn-metadata"
 
 
+class OutputPart(Part, kw_only=True, gc=False):
+    """A part of a result; or, with an outcome, what one shell command gave."""
+
+    stdout: str | None = None
+    stderr: str | None = None
+    outcome: dict[str, Any] | None = None
+
+
 class Item(Struct, gc=False):
     """The fields of every kind of item, since a tagged union would refuse one without a type."""
 
@@ -26,7 +34,12 @@ class Item(Struct, gc=False):
     namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
     input: str | None = None
-    output: str | list[Part | str] | dict[str, Any] | None = None
+    output: str | list[OutputPart | str] | dict[str, Any] | None = None
+    action: Any = None
+    operation: Any = None
+    status: str | None = None
+    execution: str | None = None
+    tools: "list[WireTool] | None" = None
 
     @property
     def kind(self) -> str:
@@ -57,6 +70,8 @@ class WireTool(Struct, kw_only=True, omit_defaults=True):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
     format: CustomFormat | None = None
+    environment: dict[str, Any] | None = None
+    execution: str | None = None
     tools: "list[WireTool] | None" = None
 
 
@@ -83,6 +98,7 @@ class ResponsesBody(CommonFields, kw_only=True):
     instructions: str | None = None
     previous_response_id: str | None = None
     conversation: Any = None
+    prompt: Any = None
     store: bool | None = None
     tools: list[WireTool] | None = None
     tool_choice: str | NamedChoice | None = None
