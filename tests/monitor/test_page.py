@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.agent import GREP, TOOLS, Agent, filler, forgetful, results
+from tests.support.agent import GREP, TOOLS, Agent, call_text, filler, forgetful, results, thought
 from tests.support.assets import scripted
 from tests.support.programs import program
 from tests.support.protocols import CHAT, MESSAGES, system, user
@@ -110,3 +110,25 @@ def test_a_key_is_asked_for_and_shows_its_own_requests(page):
         light = page.evaluate("getComputedStyle(document.body).backgroundColor")
         page.emulate_media(color_scheme="dark")
         expect(page.locator("body")).not_to_have_css("background-color", light)
+
+
+def test_repairs_and_broken_calls_are_named_everywhere(page, caplog):
+    caplog.set_level(logging.INFO, "strata")
+    call = call_text("Grep", pattern="x")
+    with serve(scripted()) as server:
+        agent = Agent(server)
+        repaired = agent.ask([user("Go.")], say=thought("Hm.", call))
+        broken = agent.ask([user("Go.")], say=thought("Hm.", call.partition("</param")[0]))
+        assert repaired.body["strata"]["repairs"] == [{"kind": "tool_name", "tool": "grep"}]
+        assert broken.body["strata"]["broken_calls"] == [{"kind": "syntax", "tool": "grep"}]
+        metrics = server.http.get("/metrics").text
+        assert 'strata_repairs_total{kind="tool_name"} 1' in metrics
+        assert 'strata_broken_calls_total{kind="syntax"} 1' in metrics
+
+        page.goto(server.url)
+        page.get_by_placeholder("cache_salt").fill(agent.salt)
+        rows = page.locator("#requests > li")
+        expect(rows.nth(0)).to_contain_text("Broken call: syntax (grep)")
+        expect(rows.nth(1)).to_contain_text("Repaired: tool name (grep)")
+    assert 'repair=tool_name:"grep"' in caplog.text
+    assert 'broken_call=syntax:"grep"' in caplog.text

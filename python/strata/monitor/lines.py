@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from strata.events import Finished, Miss
+from strata.events import BrokenCall, Finished, Miss, Repair
 from strata.monitor.console import printable
 from strata.monitor.requests import RequestView
 
@@ -26,6 +26,8 @@ def finished_line(id: str, route: str, finished: Finished, call_names: Sequence[
     fields.append(f"first_token={timings.first_token_seconds:.3f} seconds={seconds:.3f}")
     if call_names:
         fields.append(f"calls={quoted(','.join(call_names))}")
+    fields += (_slip_field("repair", repair) for repair in report.repairs)
+    fields += (_slip_field("broken_call", call) for call in report.broken_calls)
     fields += map(_miss_field, report.misses)
     return " ".join(fields)
 
@@ -56,6 +58,10 @@ def quoted(text: str) -> str:
 
 def clipped(text: str) -> str:
     return text if len(text) <= MAX_QUOTED_CHARACTERS else f"{text[:MAX_QUOTED_CHARACTERS]}..."
+
+
+def _slip_field(name: str, slip: Repair | BrokenCall) -> str:
+    return f"{name}={slip.kind}:{quoted(slip.tool)}" if slip.tool else f"{name}={slip.kind}"
 
 
 def _miss_field(miss: Miss) -> str:

@@ -24,6 +24,8 @@ class Metrics:
         self._missed = self._counter("miss_tokens", "Re-read tokens by their cause", "cause")
         self._read_ahead = self._counter("read_ahead_tokens", "Tokens evaluated while idle")
         self._reply = self._counter("reply_tokens", "Tokens of replies")
+        self._repairs = self._counter("repairs", "Slips of the model's that were repaired", "kind")
+        self._broken = self._counter("broken_calls", "Calls that could not be read", "kind")
         self._first_token = self._histogram("time_to_first_token_seconds", "Time to first token")
         self._waited = self._histogram("queue_seconds", "Time spent in the queue")
 
@@ -36,6 +38,10 @@ class Metrics:
         for miss in report.misses:
             self._missed.labels(miss.cause).inc(miss.tokens)
         self._reply.inc(len(finished.reply_ids))
+        for repair in report.repairs:
+            self._repairs.labels(repair.kind).inc()
+        for call in report.broken_calls:
+            self._broken.labels(call.kind).inc()
         self._waited.observe(finished.timings.queue_seconds)
         self._first_token.observe(finished.timings.first_token_seconds)
 

@@ -79,6 +79,10 @@ function reason(miss) {
   return item;
 }
 
+function slip(label, { kind, tool }) {
+  return element("li", `${label}: ${kind.replaceAll("_", " ")}${tool ? ` (${tool})` : ""}`);
+}
+
 function row(request, longestTokens) {
   const item = byId("request").content.firstElementChild.cloneNode(true);
   const tokens = segments(request);
@@ -102,6 +106,8 @@ function row(request, longestTokens) {
   }
   const reasons = item.querySelector(".reasons");
   reasons.append(...(request.report?.misses ?? []).map(reason));
+  reasons.append(...(request.report?.repairs ?? []).map((repair) => slip("Repaired", repair)));
+  reasons.append(...(request.report?.broken_calls ?? []).map((call) => slip("Broken call", call)));
   if (request.error) reasons.append(element("li", request.error));
   return item;
 }
