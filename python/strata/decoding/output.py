@@ -30,7 +30,7 @@ class Sampled:
     stop_string: str | None
     # Every token of the reply, with those that Strata appended and the end token.
     ids: tuple[int, ...]
-    # `len(ids)` without the end token.
+    # `len(ids)` without the tokens that end the turn.
     body_tokens: int
     # `ids[:reasoning_tokens]` is the thinking: through its closing marker if it was closed, and
     # otherwise up to the cut or to a call begun inside it.

@@ -59,6 +59,15 @@ class PartialReply:
         self._has_end_token = True
         self.parser.feed(self._partial.decode(errors="replace"))
 
+    def _ending_tokens(self) -> int:
+        """Those that the next prompt's tail supplies. A message's own end may be among them."""
+        if not self._has_end_token:
+            return 0
+        dialect = self._lexicon.dialect
+        last = b"".join(map(self._lexicon.piece, self.ids[self.reasoning_tokens : -1][-1:]))
+        is_turn_end = dialect.message_end in dialect.turn_ends and not self.output.calls
+        return 2 if is_turn_end and last == dialect.message_end.encode() else 1
+
     def finish(self, cut_reason: StopReason) -> Sampled:
         """`cut_reason` is for a reply that neither the model nor a stop string ended."""
         output, ended = self.output, self._has_end_token
@@ -74,7 +83,7 @@ class PartialReply:
             reason=reason,
             stop_string=output.stop_string,
             ids=tuple(self.ids),
-            body_tokens=len(self.ids) - ended,
+            body_tokens=len(self.ids) - self._ending_tokens(),
             reasoning_tokens=self.reasoning_tokens,
             reasoning_closed=self.reasoning_closed,
             reasoning=output.reasoning,
