@@ -14,7 +14,7 @@ from strata.llama.devices import available_cores
 from strata.settings import Settings
 from strata.store import Layout
 from tests.engine.rig import join, words
-from tests.support.assets import SMOLLM3, scripted, template_path, vocabulary_path
+from tests.support.assets import SMOLLM3, llama_cpp_source, scripted, template_path, vocabulary_path
 
 
 @pytest.fixture
@@ -97,8 +97,15 @@ def test_segments_that_fail_the_check_give_way_to_snapshots(start, spoil_segment
         start(memory, snapshots="layers")
 
 
+def test_the_memories_that_abort_on_a_range_are_the_known_ones():
+    """If a new llama.cpp has another, its architectures belong in `_WITHOUT_SEGMENTS`."""
+    sources = {path.name: path.read_text() for path in llama_cpp_source().glob("src/llama-*.cpp")}
+    aborting = {name for name, text in sources.items() if "GGML_ASSERT(p0 <= 0 && p1 < 0" in text}
+    assert aborting == {"llama-kv-cache-dsv4.cpp", "llama-memory-hybrid-idx.cpp"}
+    assert all(f'"{name}"' in sources["llama-arch.cpp"] for name in startup._WITHOUT_SEGMENTS)
+
+
 def test_an_architecture_that_cannot_be_cut_is_never_tried(start, monkeypatch):
-    assert "deepseek4" in startup._WITHOUT_SEGMENTS
     monkeypatch.setattr(startup, "_WITHOUT_SEGMENTS", {"qwen35"})
     monkeypatch.setattr("llama_cpp.llama_memory_seq_cp", None)
     rig = start()

@@ -19,7 +19,7 @@ _CHECK_PART_TOKENS = 6
 # Without flash attention, the scores of a longer piece outgrow a CPU's caches.
 _CPU_PIECE_TOKENS = 256
 # Copying a range of a sequence aborts the process on these, so no check can find them out.
-_WITHOUT_SEGMENTS = frozenset({"deepseek4"})
+_WITHOUT_SEGMENTS = frozenset({"deepseek4", "deepseek41", "glm5-next", "kimi-k31", "qwen4exp"})
 
 
 def open_memory(model: Model, settings: Settings) -> Memory:
