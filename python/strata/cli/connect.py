@@ -151,7 +151,7 @@ RECIPES: dict[str, Callable[[Server], Recipe]] = {
     "open-webui": open_webui,
 }
 # A first request's instructions and tools, rounded up. `make test-clients` checks these.
-PROMPT_TOKENS = {"claude": 20_000, "codex": 10_000, "opencode": 10_000, "pi": 2_000}
+PROMPT_TOKENS = {"claude": 15_000, "codex": 10_000, "opencode": 9_000, "pi": 2_000}
 
 
 def _too_small(client: str, server: Server) -> str | None:
