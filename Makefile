@@ -9,7 +9,7 @@ CORE := Cargo.toml $(shell find rust -name '*.rs')
 
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: run test lint test-clients test-trained bench bench-core
+.PHONY: run test lint test-clients test-trained bench bench-core soak
 
 run: .venv/installed
 	@exec $(BIN)/strata serve $(if $(MODEL),"$(MODEL)") $(ARGS)
@@ -37,6 +37,10 @@ bench: .venv/installed-bench
 
 bench-core: .venv/installed-dev
 	$(BIN)/pytest benches $(ARGS)
+
+# In a mount namespace of its own, for a small disk that it can fill.
+soak: .venv/installed-dev
+	unshare --user --map-root-user --mount $(BIN)/python -m benches.soak $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Strata needs Python 3.11 or newer: try make PYTHON=python3.12")'

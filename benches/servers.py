@@ -152,6 +152,9 @@ class LocalServer(Server):
     def close(self) -> None:
         super().close()
         if self._child is not None:
+            # A frozen child would not notice that its parent is gone.
+            with suppress(psutil.Error):
+                self._process.resume()
             self._child.kill()
 
     @property
@@ -161,7 +164,7 @@ class LocalServer(Server):
 
     @property
     def _process(self) -> psutil.Process:
-        return psutil.Process(self._started.pid)
+        return self._started.working
 
     def _start(self) -> None:
         child = self._child = ServerProcess(self._command, self._env)

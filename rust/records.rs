@@ -44,7 +44,7 @@ impl Record {
 
 #[derive(Default)]
 pub struct Records {
-    forest: Forest<Record>,
+    forest: Forest<Box<Record>>,
     by_id: HashMap<String, Key>,
     by_alias: HashMap<String, Vec<Key>>,
     by_history: HashMap<Vec<u8>, Vec<Key>>,
@@ -61,7 +61,7 @@ impl Records {
             return 0;
         };
         let mut shared = 0;
-        for piece in self.pieces(key) {
+        for piece in self.pieces(key, 0) {
             let matched = common_prefix(piece, &tokens[shared..]);
             shared += matched;
             if matched < piece.len() {
@@ -79,13 +79,12 @@ impl Records {
             return false;
         }
         let size_bytes = record.size_bytes();
-        let key = self.forest.insert(record, parent, size_bytes);
+        let key = self.forest.insert(Box::new(record), parent, size_bytes);
         let record = self.forest.get(key).expect("just inserted");
         self.by_id.insert(record.id.clone(), key);
-        let siblings = self.by_history.entry(record.history.clone()).or_default();
-        siblings.push(key);
+        list(&mut self.by_history, record.history.clone(), key);
         for alias in &record.aliases {
-            self.by_alias.entry(alias.clone()).or_default().push(key);
+            list(&mut self.by_alias, alias.clone(), key);
         }
         true
     }
@@ -104,11 +103,22 @@ impl Records {
             .find(|record| record.scope == scope)
     }
 
-    /// The whole sequence of a record, which counts as a use.
-    pub fn tokens(&mut self, id: &str) -> Option<Vec<Token>> {
+    pub fn get(&self, id: &str) -> Option<&Record> {
+        self.by_id.get(id).map(|&key| self.record(key))
+    }
+
+    /// Oldest first, so that a parent comes before its children.
+    pub fn ids(&self) -> Vec<&str> {
+        let mut ids: Vec<_> = self.by_id.iter().collect();
+        ids.sort_unstable_by_key(|(_, key)| **key);
+        ids.into_iter().map(|(id, _)| id.as_str()).collect()
+    }
+
+    /// A record's sequence from `start` on, which counts as a use.
+    pub fn tokens(&mut self, id: &str, start: usize) -> Option<Vec<Token>> {
         let key = *self.by_id.get(id)?;
         self.forest.touch(key);
-        Some(self.pieces(key).concat())
+        Some(self.pieces(key, start).concat())
     }
 
     /// Evicts leaves, least recently used first, down to the bound. Returns their ids.
@@ -132,23 +142,30 @@ impl Records {
         self.forest.get(key).expect("indexed records are present")
     }
 
-    /// The slices that make up a record's sequence, in order.
-    fn pieces(&self, mut key: Key) -> Vec<&[Token]> {
+    /// The slices that make up a record's sequence from `start` on, in order.
+    fn pieces(&self, mut key: Key, start: usize) -> Vec<&[Token]> {
         let mut pieces = Vec::new();
         let mut missing = self.record(key).length();
         loop {
             let record = self.record(key);
-            if record.shared < missing {
-                pieces.push(&record.own[..missing - record.shared]);
-                missing = record.shared;
+            let from = record.shared.max(start);
+            if from < missing {
+                pieces.push(&record.own[from - record.shared..missing - record.shared]);
+                missing = from;
             }
-            if missing == 0 {
+            if missing <= start {
                 pieces.reverse();
                 return pieces;
             }
             key = self.forest.parent(key).expect("parents outlive children");
         }
     }
+}
+
+fn list<K: Eq + Hash>(index: &mut HashMap<K, Vec<Key>>, name: K, key: Key) {
+    // Nearly every list stays at one key.
+    let keys = index.entry(name).or_insert_with(|| Vec::with_capacity(1));
+    keys.push(key);
 }
 
 fn unlist<K: Eq + Hash>(index: &mut HashMap<K, Vec<Key>>, name: &K, key: Key) {

@@ -134,7 +134,9 @@ fn records_agree_with_a_list() {
             model.touch(&record.id);
 
             let (used, tokens, _) = rng.choice(&model.entries).unwrap().clone();
-            assert_eq!(records.tokens(&used.id), Some(tokens));
+            for start in [0, tokens.len() / 2, tokens.len()] {
+                assert_eq!(records.tokens(&used.id, start).unwrap(), tokens[start..]);
+            }
             model.touch(&used.id);
             assert_eq!(records.shrink_to(20_000), model.shrink_to(20_000));
 

@@ -127,7 +127,13 @@ class RecordIndex:
 
     def under(self, history: bytes) -> list[Record]: ...
     def named(self, scope: bytes, name: str) -> Record | None: ...
-    def tokens(self, id: str) -> Tokens | None: ...
+    def tokens(self, id: str, start: int) -> Tokens | None: ...
+    def ids(self) -> list[str]:
+        """Oldest first."""
+    def export(
+        self, id: str
+    ) -> tuple[bytes, bytes, str | None, int, Tokens, list[str], bytes] | None:
+        """What `insert` was given after the id."""
     def shrink_to(self, bound_bytes: int) -> list[str]:
         """Evict leaves, least recently used first, and return their ids."""
 

@@ -1,5 +1,8 @@
 """Failures that a user can act on. Each message is one clear line."""
 
+SHUTTING_DOWN = "the server is shutting down"
+TOO_MANY_WAITING = "too many requests are waiting; try again shortly"
+
 
 class StrataError(Exception):
     """The base of every expected failure."""

@@ -11,7 +11,7 @@ from msgspec import Struct
 from strata.tokens import Tokens
 
 StopReason = Literal["end", "tool_calls", "length", "stop_string", "cancelled"]
-Cause = Literal["changed", "old_reasoning", "evicted", "no_checkpoint", "reuse_off"]
+Cause = Literal["changed", "old_reasoning", "evicted", "no_checkpoint", "reuse_off", "parked"]
 # docs/api.md says what each of these means.
 RepairKind = Literal[
     "missing_tag",
@@ -95,7 +95,10 @@ class BrokenCall(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
-    """How a request was served: `prompt_tokens = cached_tokens + new_tokens + reread_tokens`."""
+    """How a request was served: `prompt_tokens = cached_tokens + new_tokens + reread_tokens`.
+
+    What a parked request had to read again comes on top, in `reread_tokens`.
+    """
 
     match: str
     prompt_tokens: int
@@ -108,6 +111,10 @@ class Report(Struct, frozen=True, omit_defaults=True):
     # Of the reply, once it has ended.
     repairs: tuple[Repair, ...] = ()
     broken_calls: tuple[BrokenCall, ...] = ()
+
+    @property
+    def read_tokens(self) -> int:
+        return self.new_tokens + self.reread_tokens
 
 
 class Timings(Struct, frozen=True):

@@ -4,6 +4,8 @@ import signal
 from collections.abc import Callable
 from types import FrameType
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 
 def on_stop_signals(handler: Callable[[int, FrameType | None], object]) -> None:
     signal.signal(signal.SIGINT, handler)

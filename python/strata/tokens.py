@@ -14,6 +14,7 @@ class Vocabulary(Protocol):
     """Safe to use from any thread."""
 
     size: int
+    longest_token_bytes: int
     # Equal only where the same ids mean the same text.
     fingerprint: bytes
     # Spellings of the template's `bos_token` and `eos_token`; empty where there is none.

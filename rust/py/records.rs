@@ -2,6 +2,7 @@
 
 use numpy::IntoPyArray;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use super::{NewTokens, Tokens};
 use crate::forest::{self, Key};
@@ -74,8 +75,28 @@ impl RecordIndex {
         self.0.named(scope, name).map(Record::from)
     }
 
-    fn tokens<'py>(&mut self, py: Python<'py>, id: &str) -> Option<NewTokens<'py>> {
-        Some(self.0.tokens(id)?.into_pyarray(py))
+    fn tokens<'py>(&mut self, py: Python<'py>, id: &str, start: usize) -> Option<NewTokens<'py>> {
+        Some(self.0.tokens(id, start)?.into_pyarray(py))
+    }
+
+    fn ids(&self) -> Vec<&str> {
+        self.0.ids()
+    }
+
+    fn export<'py>(&self, py: Python<'py>, id: &str) -> PyResult<Option<Bound<'py, PyTuple>>> {
+        let Some(record) = self.0.get(id) else {
+            return Ok(None);
+        };
+        let fields = (
+            record.scope.as_slice(),
+            record.history.as_slice(),
+            &record.parent,
+            record.shared,
+            record.own.clone().into_pyarray(py),
+            &record.aliases,
+            record.payload.as_slice(),
+        );
+        fields.into_pyobject(py).map(Some)
     }
 
     fn shrink_to(&mut self, bound_bytes: usize) -> Vec<String> {

@@ -8,10 +8,28 @@ from pathlib import Path
 from strata.api import limits
 from strata.settings import MIB
 from tests.api.wire import PATHS, body
+from tests.support.protocols import CHAT, RESPONSES, Call, Result, Turn, user
 from tests.support.server import serve
 
 SPARE_MEMORY_BYTES = 512 * MIB
 SPARE_CPU_SECONDS = 30
+
+
+def chain(length, link):
+    """Each definition refers to the next."""
+    links = {f"d{n}": link({"$ref": f"#/$defs/d{n + 1}"}) for n in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+
+
+ANCHORS = {f"d{n}": {"$anchor": f"a{n}", "$ref": f"#a{n + 1}"} for n in range(1200)}
+SCHEMAS = [
+    (chain(1200, lambda next: next), "deeper"),
+    (chain(1200, lambda next: {"type": "object", "properties": {"a": next}}), "deeper"),
+    (chain(40, lambda next: {"allOf": [next, next]}), "expanded"),
+    ({"$ref": "#a0", "$defs": ANCHORS}, "anchors"),
+    ({"properties": {f"p{n}": {"type": "null"} for n in range(3000)}}, "properties"),
+    ({"const": "x" * 200_000}, "constant"),
+]
 
 
 def tool(protocol, name, schema):
@@ -46,6 +64,17 @@ def cases(protocol):
     stop = ["a"] * (limits.MAX_STOP_STRINGS + 1)
     yield encoded(stop=stop, stop_sequences=stop), 400, "stop"
     yield encoded(text="word " * (room // 5)), 400, "tokens"
+    yield encoded(text=f"a{' ' * 20_000_000}a"), 400, "tokens"
+    yield encoded(text="<think>" * (room // 7)), 400, "tokens"
+    if protocol != "messages":
+        call = Call("id", "f", '{"a": [' + "0," * 9_000_000 + "0]}")
+        messages = [user("Go."), Turn(calls=(call,)), Result("id", "ok")]
+        wire = {"chat": CHAT, "responses": RESPONSES}[protocol].body(messages, [])
+        yield json.dumps(wire).encode(), 400, "arguments"
+    for schema, words in SCHEMAS:
+        yield encoded(json_schema=schema), 400, words
+    rules = "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(3000))
+    yield encoded(grammar=f'root ::= r0\n{rules}r3000 ::= "a"'), 400, "grammar"
 
 
 def cap_resources():

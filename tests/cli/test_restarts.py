@@ -7,7 +7,6 @@ record survived. `ColdModel.error` asserts this of every round.
 import os
 import random
 import shutil
-import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +20,7 @@ from strata.store.state.file import SUFFIX
 from tests.cli.loop import FLAGS, ToolLoop
 from tests.support.assets import scripted
 from tests.support.cold import TOLERANCE, ColdModel
-from tests.support.process import PATIENCE_SECONDS, STRATA, launch
+from tests.support.process import PATIENCE_SECONDS, STRATA, launch, wait_for
 from tests.support.programs import program, unavailable
 
 KILLS_PER_FOLDER = 25
@@ -120,15 +119,18 @@ def keep_busy(server, loops, first_seed):
             loops[-1].play(server)
 
 
-def freeze_during_a_write(server, folder):
+def kill_during_a_write(server, folder):
     deadline = time.monotonic() + PATIENCE_SECONDS
+    working = server.working
     while time.monotonic() < deadline:
         if half_written(folder):
-            os.kill(server.pid, signal.SIGSTOP)
-            os.waitpid(server.pid, os.WUNTRACED)
+            working.suspend()
+            wait_for(lambda: working.status() == "stopped", "it to stop")
             if half_written(folder):
+                server.process.kill()
+                working.kill()
                 return
-            os.kill(server.pid, signal.SIGCONT)
+            working.resume()
         time.sleep(0.0005)
     raise TimeoutError("no state file was written")
 
@@ -143,7 +145,7 @@ def kill_repeatedly(folder, seed):
             work = [pool.submit(keep_busy, server, a, 1000 * n) for n, a in enumerate(agents)]
             time.sleep(moments.uniform(0, 1))
             if kill % 5 == 0:
-                freeze_during_a_write(server, folder)
+                kill_during_a_write(server, folder)
             server.kill()
             for future in work:
                 future.result()

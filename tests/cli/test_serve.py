@@ -16,11 +16,11 @@ import pytest
 from click.testing import CliRunner
 
 from strata import __version__
-from strata.api.server import bind
 from strata.cli import COMMANDS, main
 from strata.cli.flags import VARIABLES, settings_from
 from strata.cli.serve import serve
 from strata.errors import StartupError
+from strata.listening import bind
 from strata.settings import Settings
 from tests.cli.loop import FLAGS, ToolLoop
 from tests.support.assets import ROOT, scripted

@@ -7,7 +7,7 @@ from datetime import date
 import pytest
 
 from strata.dialects import DIALECTS
-from strata.errors import EngineError
+from strata.errors import InvalidRequestError
 from strata.request import JsonOutput, Tool, ToolChoice
 from tests.dialects.families import FAMILIES, family
 from tests.support.replies import Noise, Speaker
@@ -44,7 +44,7 @@ def test_a_reply_that_exhausts_the_lexer_leaves_the_next_one_alone():
     # Each of these words takes the lexer through states that it has not built yet.
     for number in range(20_000):
         speaker.vocabulary.add(bytes(random.Random(number).choices(b"ab", k=20)))
-    with pytest.raises(EngineError, match="could not be held"):
+    with pytest.raises(InvalidRequestError, match="could not be held"):
         speaker.say(spell([("f", {"text": "b"})]).partition("b\n")[0], tools)
     calls = [("edit_note", {"text": "hi"})]
     assert speaker.say(spell(calls).strip(), tools).calls == calls

@@ -70,12 +70,15 @@ class Client:
         self.steps = [step if isinstance(step, Step) else Step([int(step)]) for step in reply]
         self.tokens = prompt
         self.job = self.reuse = self.error = self.first = self.last = None
-        self.positions, self.advances, self.ends = [], 0, 0
+        self.positions, self.advances, self.ends, self.lost_tokens = [], 0, 0, 0
         self.done = threading.Event()
 
     def started(self, reuse):
         assert self.reuse is None
         self.reuse = reuse
+
+    def resumed(self, lost_tokens):
+        self.lost_tokens += lost_tokens
 
     def progressed(self, position):
         self.positions.append(position)

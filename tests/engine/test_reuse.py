@@ -236,7 +236,7 @@ def test_state_that_llama_cpp_refuses_costs_only_a_read(start, memory):
     restore = rig.engine._store.load(first.job.scope, first.tokens, 190)
     (restore.segments[-1].blob if restore.segments else restore.checkpoint)[:16] = 255
     again = rig.ask(join(first.tokens, words(10, 4)))
-    assert again.reuse.cached_tokens == 0
+    assert again.reuse.cached_tokens < 190
     rig.assert_exact(again)
 
 

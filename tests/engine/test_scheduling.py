@@ -115,6 +115,7 @@ def test_replies_that_outgrow_the_context_are_parked(start, memory, settings, fi
     assert rig.batches[1] == [1, 1, 1]
     assert [len(client.tokens) for client in clients] == [70, 70, 70]
     assert (rig.decoded > 3 * 70) == rereads
+    assert rig.decoded == 3 * 70 + sum(client.lost_tokens for client in clients)
     rig.assert_exact(*clients)
 
 

@@ -1,10 +1,13 @@
 """Records and documents, in RAM and across restarts."""
 
+import resource
 import shutil
 import sqlite3
 import stat
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
@@ -12,6 +15,8 @@ import pytest
 from strata.errors import StartupError
 from strata.store.records import store as records_module
 from tests.store.fakes import SCOPE, add_record, join, text
+from tests.support.assets import ROOT
+from tests.support.process import wait_for
 
 
 @pytest.fixture
@@ -182,3 +187,49 @@ def test_the_folder_may_be_deleted_under_a_server(open_records, database):
     shutil.rmtree(database.parent)
     add_record(store, "a", text(1, 10))
     assert store.named(SCOPE, "a") is not None
+
+
+def test_a_deleted_folder_gets_its_records_and_its_lock_again(open_records, database):
+    store, tokens = open_records(), text(1, 20)
+    add_record(store, "a", tokens[:10])
+    store.put_document(SCOPE, "name", b"body")
+    shutil.rmtree(database.parent)
+    add_record(store, "b", tokens, parent="a")
+    with pytest.raises(StartupError, match="another Strata server"):
+        open_records()
+    store.close()
+    store = open_records()
+    assert np.array_equal(store.tokens("b"), tokens)
+    assert store.document(SCOPE, "name") == b"body"
+
+
+@contextmanager
+def no_room():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_what_a_full_disk_missed_is_written_once_there_is_room(open_records, database, goes_on):
+    store, tokens = open_records(), text(1, 30)
+    add_record(store, "a", tokens[:10])
+    store.put_document(SCOPE, "deleted", b"body")
+    with no_room():
+        add_record(store, "b", tokens[:20], parent="a")
+        assert store.delete_document(SCOPE, "deleted")
+    if goes_on:
+        add_record(store, "c", tokens, parent="b")
+    rows = [("a",), ("b",), *[("c",)] * goes_on]
+    wait_for(lambda: run_sql(database, "SELECT id FROM records ORDER BY rowid") == rows, "the rows")
+    assert run_sql(database, "SELECT name FROM documents") == []
+
+
+def test_records_take_about_their_bound_of_ram_also_at_start_up(tmp_path):
+    for step in ("fill", "open"):
+        command = [sys.executable, "-m", "tests.store.records_ram", step, tmp_path]
+        ratio = float(subprocess.check_output(command, cwd=ROOT))
+        assert 0.8 < ratio < 1.25, step

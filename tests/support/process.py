@@ -13,6 +13,7 @@ from threading import Thread
 from typing import TypeVar
 
 import httpx
+import psutil
 
 T = TypeVar("T")
 
@@ -59,6 +60,12 @@ class ServerProcess:
     @property
     def log(self) -> str:
         return "".join(self._lines)
+
+    @property
+    def working(self) -> psutil.Process:
+        """The process that runs the model: in Strata, the child."""
+        outer = psutil.Process(self.pid)
+        return next(iter(outer.children()), outer)
 
     def wait_for_log(self, pattern: str) -> re.Match[str]:
         def found() -> re.Match[str] | None:

@@ -21,6 +21,7 @@ END = 256
 class ByteVocabulary:
     fingerprint, bos_text, eos_text, leading_token = b"bytes", "", "<|eos|>", None
     end_tokens = frozenset({END})
+    longest_token_bytes = 200
 
     def __init__(self, specials=()):
         self.pieces = [bytes([byte]) for byte in range(256)]

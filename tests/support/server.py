@@ -11,7 +11,8 @@ from tempfile import TemporaryDirectory
 import httpx
 import llama_cpp
 
-from strata.api.server import Server, bind, url_of
+from strata.api.server import Server
+from strata.listening import bind, url_of
 from strata.monitor import Monitor
 from strata.service import Service
 from strata.settings import Settings

@@ -11,11 +11,14 @@ from strata.api.access import guard
 from strata.api.failures import failure_response
 from strata.api.limits import MAX_BODY_BYTES
 from strata.api.responses.archive import Archive
+from strata.errors import OverloadedError
 from strata.service import Service
 
 
 @get("/health")
-async def health() -> dict[str, str]:
+async def health(state: State) -> dict[str, str]:
+    if state.service.engine.has_died:
+        raise OverloadedError("the engine has stopped")
     return {"status": "ok"}
 
 

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from strata.api.fields import CommonFields
-from strata.api.limits import MAX_MESSAGES, MAX_TOOLS, check_count, check_schema
+from strata.api.limits import MAX_MESSAGES, MAX_TOOLS, check_arguments, check_count, check_schema
 from strata.api.turn_ids import turn_id_in
 from strata.errors import InvalidRequestError
 from strata.request import Conversation, Message, Role, Tool, ToolCall
@@ -141,6 +141,7 @@ class ConversationBuilder:
     def conversation(
         self, fields: CommonFields, effort: Any, thinking: bool | None = None, prefill: str = ""
     ) -> Conversation:
+        check_arguments([call.arguments for message in self.messages for call in message.calls])
         if self._omitted:
             kinds = " and ".join(sorted(self._omitted))
             logger.warning("this model reads text only: a note stands in for each %s", kinds)

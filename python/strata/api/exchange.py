@@ -1,22 +1,23 @@
 """The path that every protocol's request takes: streaming, heartbeats, disconnects and errors."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 import litestar
 from litestar.background_tasks import BackgroundTask
 from litestar.response import Response, Stream
 
-from strata.api.failures import failure_of
+from strata.api.failures import ClientLeftError, failure_of
 from strata.api.writer import Writer
 from strata.request import Request
 from strata.service import EventStream, Service
 
 Http = litestar.Request[Any, Any, Any]
 
-_CLIENT_CLOSED_REQUEST = 499
+T = TypeVar("T")
+
 # The second keeps nginx from holding heartbeats back.
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -26,7 +27,7 @@ async def answer(
 ) -> Response[Any]:
     """Run a request. `writer_for` gets the turn's id and the served model's name."""
     service: Service = http.app.state.service
-    reply = await service.start(request)
+    reply = await while_connected(http, service.start(request))
     writer = writer_for(reply.id, service.model_name)
     writer.may_think = reply.may_think
     if not writer.streaming:
@@ -80,18 +81,26 @@ async def _unstreamed(http: Http, reply: EventStream, writer: Writer) -> Respons
         while writer.result is None:
             await _advance(reply, writer, None)
 
+    try:
+        await while_connected(http, collect())
+        return Response(writer.result)
+    finally:
+        reply.cancel()
+
+
+async def while_connected(http: Http, work: Coroutine[Any, Any, T]) -> T:
+    """The work is cancelled if the client leaves."""
+
     async def disconnect() -> None:
         while (await http.receive())["type"] != "http.disconnect":
             pass
 
-    collecting, listening = asyncio.create_task(collect()), asyncio.create_task(disconnect())
+    working, listening = asyncio.create_task(work), asyncio.create_task(disconnect())
     try:
-        await asyncio.wait((collecting, listening), return_when=asyncio.FIRST_COMPLETED)
-        if not collecting.done():
-            return Response(b"", status_code=_CLIENT_CLOSED_REQUEST)
-        collecting.result()
-        return Response(writer.result)
+        await asyncio.wait((working, listening), return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientLeftError
+        return working.result()
     finally:
-        reply.cancel()
-        collecting.cancel()
+        working.cancel()
         listening.cancel()

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 # Claude Code gives up at once on more than 60.
 RETRY_AFTER_SECONDS = 5
+_CLIENT_CLOSED_REQUEST = 499
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -37,6 +38,10 @@ _OPENAI_CODES = {
 
 class UnknownResponseError(InvalidRequestError):
     """`previous_response_id` names nothing. Clients that see its code send their history."""
+
+
+class ClientLeftError(Exception):
+    """Nobody is there to be answered."""
 
 
 class Failure(Struct, frozen=True):
@@ -87,6 +92,8 @@ def failure_of(error: Exception) -> Failure:
 
 
 def failure_response(http: Request[Any, Any, Any], error: Exception) -> Response[dict[str, Any]]:
+    if isinstance(error, ClientLeftError):
+        return Response({}, status_code=_CLIENT_CLOSED_REQUEST)
     failure = failure_of(error)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     # Other failures have their line already, and the page asks without a key until it has one.

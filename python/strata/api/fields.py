@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from strata.api.limits import (
     MAX_GRAMMAR_CHARACTERS,
+    MAX_GRAMMAR_RULES,
     MAX_STOP_CHARACTERS,
     MAX_STOP_STRINGS,
     MAX_TOP_LOGPROBS,
@@ -65,6 +66,7 @@ class CommonFields(Struct, kw_only=True):
         given = dict([output])
         grammar = self.grammar or None
         check_count(grammar or "", MAX_GRAMMAR_CHARACTERS, "characters", "grammar")
+        check_count((grammar or "").split("::=")[1:], MAX_GRAMMAR_RULES, "rules", "grammar")
         if self.json_schema is not None:
             check_schema(self.json_schema, "json_schema")
             given["json_schema"] = JsonOutput(self.json_schema)

@@ -1,6 +1,6 @@
 """Bounds on a request, each far above what agents send. docs/api.md lists them."""
 
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import msgspec
@@ -18,6 +18,8 @@ MAX_MESSAGES = 20_000
 MAX_TOOLS = 1024
 MAX_SCHEMA_BYTES = 256 * 1024
 MAX_GRAMMAR_CHARACTERS = 64 * 1024
+# Converting a grammar takes time with the square of their number.
+MAX_GRAMMAR_RULES = 500
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_TOP_LOGPROBS = 20
@@ -30,6 +32,14 @@ def check_count(items: Sized, limit: int, what: str, param: str) -> None:
 
 def check_schema(schema: dict[str, Any], param: str) -> None:
     check_count(msgspec.json.encode(schema), MAX_SCHEMA_BYTES, "bytes of schema", param)
+
+
+def check_arguments(texts: Sequence[str]) -> None:
+    """Past calls' arguments are JSON inside strings, which the body's own check cannot see."""
+    # A value takes a character at least.
+    if sum(map(len, texts)) > MAX_VALUES < sum(json_shape(text.encode())[1] for text in texts):
+        message = f"the calls' arguments have more JSON values than the limit of {MAX_VALUES}"
+        raise InvalidRequestError(message)
 
 
 def check_structure(body: bytes) -> None:

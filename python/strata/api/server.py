@@ -1,24 +1,24 @@
-"""The listening socket, the HTTP server and an orderly end."""
+"""The HTTP server, and an orderly end."""
 
 import asyncio
 import gc
 import logging
-import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from ipaddress import ip_address
 from types import FrameType
 
 import uvicorn
 
 from strata.api import create_app
 from strata.api.limits import MAX_HEADER_BYTES
-from strata.errors import StartupError
+from strata.errors import EngineError
+from strata.listening import url_of
 from strata.monitor import Monitor
 from strata.service import Service
 from strata.settings import Settings
 from strata.signals import on_stop_signals
+from strata.store.folders import FolderLock
 
 log = logging.getLogger(__name__)
 
@@ -28,38 +28,6 @@ GRACE_SECONDS = 3.0
 FAREWELL_SECONDS = 2
 # Longer than clients keep an idle connection, so that it is never closed under their next request.
 KEEP_ALIVE_SECONDS = 120
-
-
-def bind(host: str, port: int, *, loopback_only: bool = True) -> socket.socket:
-    """A listening socket. Connections wait on it until the model has loaded."""
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"cannot listen on {host!r}: not an address or a known name") from error
-    # Where a name has both kinds of address, as `localhost` does, more clients reach IPv4.
-    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    if loopback_only and not ip_address(address[0]).is_loopback:
-        raise StartupError(
-            f"other machines can reach {host}: set --api-key, or --allow-no-key to serve anyone"
-        )
-    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        # Accepted connections inherit this. Without it a small frame waits 40 ms for an ACK.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        listener.bind(address)
-        listener.listen()
-    except OSError as error:
-        listener.close()
-        raise StartupError(
-            f"cannot listen on {host} port {port}: {error.strerror}; see --host and --port"
-        ) from error
-    return listener
-
-
-def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 class Server(uvicorn.Server):
@@ -88,6 +56,9 @@ class Server(uvicorn.Server):
         await super().startup([self._listener])
         log.info("serving %s at %s", self._service.model_name, url_of(self._listener))
 
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._service.engine.has_died
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("stopping: ending requests and saving state")
         draining = asyncio.create_task(super().shutdown([self._listener]))
@@ -106,10 +77,7 @@ class Server(uvicorn.Server):
 
 
 class _StopRequest:
-    """The first signal asks for an orderly stop. After it, SIGINT or SIGTERM ends the process.
-
-    SIGHUP never does: a terminal that closes may send two, the shell's and the kernel's.
-    """
+    """Any number of signals ask for one orderly stop. The outer process can force the end."""
 
     def __init__(self) -> None:
         self.made = False
@@ -120,19 +88,25 @@ class _StopRequest:
         self.made = True
         if self.server:
             self.server.should_exit = True
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def run(settings: Settings, listener: socket.socket) -> None:
+def run(
+    settings: Settings,
+    listener: socket.socket,
+    folder: FolderLock | None,
+    loaded: Callable[[], None],
+) -> None:
     """Load the model and serve until a signal to stop. For the main thread only."""
     # Set before loading, since an exception raised inside one of llama.cpp's callbacks is lost.
     stop = _StopRequest()
     log.info("loading %s", settings.model)
-    with closing(Service(settings, Monitor())) as service:
+    with closing(Service(settings, Monitor(), folder)) as service:
         stop.server = Server(service, listener)
         # Or a full collection would stall some request to walk all that start-up has built.
         gc.freeze()
+        loaded()
         if not stop.made:
             stop.server.run()
+    if service.engine.has_died:
+        raise EngineError("the engine's thread has died")
     log.info("stopped")

@@ -1,12 +1,13 @@
 """`strata serve`."""
 
 import signal
+import sys
 from contextlib import suppress
 from typing import Any
 
 import click
 
-from strata.cli.flags import model_options, server_options, settings_from
+from strata.cli.flags import model_options, server_options
 from strata.signals import on_stop_signals
 
 
@@ -22,11 +23,15 @@ def serve(host: str, port: int, **options: Any) -> None:
     # Until there is state to save, a signal simply abandons the start.
     on_stop_signals(signal.default_int_handler)
     with suppress(KeyboardInterrupt):
-        from strata.api.server import bind, run
+        from strata.cli.supervisor import Supervisor
+        from strata.listening import bind
         from strata.monitor import configure_logging
+        from strata.store.folders import lock_cache_folder
 
         configure_logging()
         guarded = bool(options["api_keys"] or options["allow_no_key"])
         # First, so that a port in use does not come to light after a long download.
         with bind(host, port, loopback_only=not guarded) as listener:
-            run(settings_from(host=host, port=listener.getsockname()[1], **options), listener)
+            folder = lock_cache_folder(options["cache_dir"]) if options["cache_disk_mib"] else None
+            options |= {"host": host, "port": listener.getsockname()[1]}
+            sys.exit(Supervisor(options, listener, folder).run())

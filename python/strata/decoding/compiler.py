@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from dataclasses import replace
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -11,9 +12,11 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from strata.decoding.guides import GrammarGuide
 from strata.decoding.lexicon import Lexicon
 from strata.dialects.grammar.answer import Allowed, Shape, reply_grammar
-from strata.dialects.grammar.arguments import SchemaError
+from strata.dialects.grammar.lark import SchemaError
 from strata.dialects.grammar.rewrite import without_patterns
+from strata.dialects.grammar.size import TooLargeError, check_grounded, check_size
 from strata.errors import InvalidRequestError
+from strata.pacing import pace
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +59,12 @@ class Compiler:
         self._tokenizer: LLTokenizer | None = None
 
     def guide(self, allowed: Allowed) -> GrammarGuide:
-        """Only a strict schema is refused. Another that cannot be held is loosened."""
+        """Only a strict schema is refused. Another that cannot be held is loosened.
+
+        The answer's schema has passed `refuse_oversized`.
+        """
+        for shape in allowed.tools:
+            refuse_oversized(shape, "tools")
         try:
             return self._compile(allowed)
         except SchemaError:
@@ -74,6 +82,8 @@ class Compiler:
         """A client's own grammar, in llama.cpp's notation."""
         try:
             return self._matcher(gbnf_to_lark(grammar))
+        except CancelledError:
+            raise
         # The converter raises plain exceptions, and recurses as deep as the grammar nests.
         except Exception as error:
             reason = str(error).partition("\n")[0][:200]
@@ -98,11 +108,14 @@ class Compiler:
         return looser
 
     def _compile(self, allowed: Allowed) -> GrammarGuide:
+        for shape in filter(None, (*allowed.tools, allowed.answer)):
+            check_grounded(shape.schema)
         return self._matcher(reply_grammar(self.lexicon.dialect, allowed))
 
     def _matcher(self, grammar: str) -> GrammarGuide:
         """Anew for each request: copies of a matcher share a lexer, and fail when it does."""
         tokenizer = self._shared_tokenizer()
+        pace(len(grammar))
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise SchemaError(matcher.get_error().partition("\n")[0][:200])
@@ -113,3 +126,11 @@ class Compiler:
             if self._tokenizer is None:
                 self._tokenizer = LLTokenizer(TokenizerWrapper(_Pieces(self.lexicon)))
             return self._tokenizer
+
+
+def refuse_oversized(shape: Shape, param: str) -> None:
+    try:
+        check_size(shape.schema)
+    except TooLargeError as error:
+        message = f"the schema of {shape.name!r:.100} is past a limit: {error}"
+        raise InvalidRequestError(message, param) from None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from strata.decoding.compiler import Compiler
+from strata.decoding.compiler import Compiler, refuse_oversized
 from strata.decoding.guides import GrammarGuide
 from strata.decoding.lexicon import Lexicon
 from strata.decoding.output import Output
@@ -31,6 +31,11 @@ class TurnFactory:
         self._chat = Compiler(Lexicon(vocabulary, dialect))
         self._raw = Compiler(Lexicon(vocabulary, _PLAIN))
         self._default_budget = settings.reasoning_budget
+
+    def check(self, request: Request) -> None:
+        """Before the prompt is built, which shows the answer's schema and would only overflow."""
+        if output := request.output:
+            refuse_oversized(Shape(output.name, output.schema), "response_format")
 
     def create(
         self,

@@ -6,7 +6,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from strata.decoding.lexicon import Lexicon, Mask
-from strata.errors import EngineError
+from strata.errors import InvalidRequestError
 
 
 class Guide(Protocol):
@@ -56,7 +56,7 @@ class GrammarGuide:
     def _check(self) -> None:
         if self._matcher.is_error():
             reason = self._matcher.get_error().partition("\n")[0]
-            raise EngineError(f"the reply could not be held to its schema: {reason}")
+            raise InvalidRequestError(f"the reply could not be held to its schema: {reason[:200]}")
 
 
 class ClosingGuide:

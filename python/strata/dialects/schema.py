@@ -106,7 +106,7 @@ def _unfold(node: Schema, root: Schema) -> list[Schema] | None:
         return {key: value for key, value in node.items() if key != keyword}
 
     if isinstance(reference := node.get("$ref"), str):
-        return [_merge(_follow(reference, root), rest("$ref"))]
+        return [_merge(follow(reference, root), rest("$ref"))]
     if parts := listed(node.get("allOf")):
         others = {"allOf": parts[1:]} if parts[1:] else {}
         return [_merge(mapping(parts[0]), rest("allOf") | others)]
@@ -130,8 +130,8 @@ def _merge(inner: Schema, outer: Schema) -> Schema:
     return merged
 
 
-def _follow(reference: str, root: Schema) -> Schema:
-    if not reference.startswith("#"):
+def follow(reference: str, root: Schema) -> Schema:
+    if reference != "#" and not reference.startswith("#/"):
         return {}
     node: object = root
     for step in unquote(reference).split("/")[1:]:

@@ -1,6 +1,6 @@
 """Which waiting job may start now."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from strata.engine.cache import Start, StateCache
@@ -19,13 +19,28 @@ _HEADROOM_TOKENS = 256
 class Candidate:
     task: Task
     start: Start
+    # Jobs that were let past it have to be parked first.
+    needs_room: bool = False
 
 
 class Admission:
-    """The queue: jobs in order of arrival, and then read-aheads once the model is free."""
+    """The queue: jobs in order of arrival, and then read-aheads once the model is free.
 
-    def __init__(self, cache: StateCache, live: LiveSequences, policy: CheckpointPolicy) -> None:
+    What fits goes past a job that waits for room. That costs the large job nothing: once all that
+    came before it have ended, it has those that came after it parked.
+    """
+
+    def __init__(
+        self,
+        cache: StateCache,
+        live: LiveSequences,
+        policy: CheckpointPolicy,
+        parallel: int,
+        fetched: Callable[[], None],
+    ) -> None:
+        """`fetched` is called, on any thread, when a job's state has come from the disk."""
         self._cache, self._live, self._policy = cache, live, policy
+        self._parallel, self._fetched = parallel, fetched
         self.jobs: list[Task] = []
         self.read_aheads: list[Task] = []
 
@@ -33,13 +48,25 @@ class Admission:
         return self.read_aheads if task.job.read_ahead else self.jobs
 
     def next(self, running: Sequence[Run]) -> Candidate | None:
+        has_slot = len(running) < self._parallel
+        oldest = min((run.task.arrival for run in running), default=0)
+        passed: list[Task] = []
         for task in self.jobs if self.jobs or running else self.read_aheads:
-            job = task.job
+            job, is_due = task.job, task.was_overtaken and task.arrival < oldest
+            if not (has_slot or is_due):
+                continue
             start = self._cache.find(job.scope, task.tokens, needs_logits=not job.read_ahead)
             if any(self._follows(task, start, leader) for leader in running):
                 continue
-            # Nothing overtakes a job that waits for room, or a large one might never get it.
-            return Candidate(task, start) if self._fits(task, start, running) else None
+            fits = has_slot and self._fits(task, start, running)
+            if not (fits or is_due):
+                passed.append(task)
+            elif self._cache.fetch(job, task.tokens, start, self._fetched):
+                for earlier in passed:
+                    earlier.was_overtaken = True
+                return Candidate(task, start, needs_room=not fits)
+            else:
+                passed.append(task)
         return None
 
     def needless_read_aheads(self, arrived: Task, running: Sequence[Run]) -> list[Task]:

@@ -1,8 +1,10 @@
 """Moving state between live sequences and the store. A loss here costs time and nothing else."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from strata.engine.job import Job
 from strata.engine.memory import SEGMENT_TOKENS, Memory
 from strata.engine.sequences import LiveSequence, LiveSequences, Overlap
 from strata.errors import EngineError
@@ -42,6 +44,8 @@ class StateCache:
     ) -> None:
         self._memory, self._live, self.store = memory, live, store
         self.enabled = enabled
+        # The scope and position of the last restore, if llama.cpp refused it.
+        self._refused: tuple[bytes, int] | None = None
         self.has_checkpoints = memory.layout is not Layout.SEGMENTS
 
     def find(self, scope: bytes, tokens: Tokens, *, needs_logits: bool) -> Start:
@@ -76,33 +80,55 @@ class StateCache:
         is_at_tip = not base.sequence.busy and len(base.sequence.tokens) == position
         return base.tokens == position and (is_at_tip or not self.has_checkpoints)
 
+    def fetch(self, job: Job, tokens: Tokens, start: Start, arrived: Callable[[], None]) -> bool:
+        """Whether `resume` need not wait for the disk. If it must, `arrived` says when to ask."""
+        return not self._needs_store(tokens, start, not job.read_ahead) or self.store.fetch(
+            job.scope, tokens, start.position, start.kept_tokens, arrived
+        )
+
+    def _is_live(self, start: Start) -> bool:
+        return self._is_ready(start.base, start.position) if start.base else start.position == 0
+
+    def _needs_store(self, tokens: Tokens, start: Start, needs_logits: bool) -> bool:
+        return not self._is_live(start) or (needs_logits and start.position == len(tokens))
+
     def resume(
         self, scope: bytes, tokens: Tokens, start: Start, *, needs_logits: bool
     ) -> Resumed | None:
         """Make a sequence live at `start`. None if that state was lost: find another."""
         position = start.position
-        is_ready = self._is_ready(start.base, position) if start.base else position == 0
+        is_ready = self._is_live(start)
         restore = None
-        if not is_ready or (needs_logits and position == len(tokens)):
+        if self._needs_store(tokens, start, needs_logits):
             restore = self.store.load(scope, tokens, position, start.kept_tokens)
             if restore is None:
                 return None
         sequence = self._live.take(scope, start.base)
         self._live.make_room(position - start.kept_tokens)
-        if restore and not is_ready and not self._restore(sequence, restore, position):
-            self.store.discard(scope, tokens, position)
+        if restore and not is_ready and not self._restore(sequence, restore, tokens[:position]):
             return None
         self._live.extend(sequence, tokens[:position])
         return Resumed(sequence, restore.logits if restore and position == len(tokens) else None)
 
-    def _restore(self, sequence: LiveSequence, restore: Restore, position: int) -> bool:
+    def _restore(self, sequence: LiveSequence, restore: Restore, tokens: Tokens) -> bool:
+        """A refusal may be a passing one. At the second, only the part that was refused goes."""
+        scope, position, at_fault = sequence.scope, len(tokens), None
+        refused, self._refused = self._refused, None
         try:
-            self._memory.restore(sequence.id, restore.segments, restore.checkpoint)
+            for at_fault in restore.segments:
+                self._memory.restore(sequence.id, [at_fault], None)
+            at_fault = None
+            self._memory.restore(sequence.id, [], restore.checkpoint)
             if self._memory.context.last_position(sequence.id) != position - 1:
                 raise EngineError("it ends at another position")
         except EngineError as error:
-            log.warning("dropping the saved state of %d tokens: %s", position, error)
             self._live.clear(sequence)
+            if refused == (scope, position):
+                end = at_fault.end if at_fault else position
+                log.warning("dropping the saved state that ends at token %d: %s", end, error)
+                self.store.discard(scope, tokens, end, is_segment=at_fault is not None)
+            else:
+                self._refused = scope, position
             return False
         return True
 

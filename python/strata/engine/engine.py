@@ -11,7 +11,7 @@ from strata.engine.scheduler import Scheduler
 from strata.engine.sequences import LiveSequences
 from strata.engine.startup import open_memory, reuses_state, state_fingerprint
 from strata.engine.task import Task
-from strata.errors import EngineError, OverloadedError, StrataError
+from strata.errors import SHUTTING_DOWN, TOO_MANY_WAITING, EngineError, OverloadedError, StrataError
 from strata.llama.model import Model
 from strata.monitor.stats import EngineStats
 from strata.settings import Settings
@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 IDLE_SECONDS = 5.0
 # Most tools return within this, and their round would wait for a read-ahead's batch to end.
 TOOL_SECONDS = 1.0
-_CLOSING = "the server is shutting down"
 
 
 class Engine:
@@ -37,9 +36,11 @@ class Engine:
         reuses = reuses_state(settings)
         self._live = live = LiveSequences(memory, model.context_tokens, may_move=reuses)
         cache = StateCache(memory, live, self._store, enabled=reuses)
-        self._scheduler = Scheduler(memory.context, live, cache, settings, self._end)
+        self._scheduler = Scheduler(memory.context, live, cache, settings, self._end, self._wake)
 
         self._round_due_by = 0.0
+        # Its thread ended of a fault, so this process can serve nothing more.
+        self.has_died = False
 
         # Guards the four fields below. Never held while a driver is called, which may submit.
         self._changed = threading.Condition()
@@ -54,14 +55,18 @@ class Engine:
         task = Task(job, self._context_tokens)
         with self._changed:
             if self._is_closing:
-                raise OverloadedError(_CLOSING)
+                raise OverloadedError(SHUTTING_DOWN)
             if not job.read_ahead:
                 if self._jobs >= self._max_jobs:
-                    raise OverloadedError("too many requests are waiting; try again shortly")
+                    raise OverloadedError(TOO_MANY_WAITING)
                 self._jobs += 1
             self._inbox.append(task)
             self._is_idle = False
             self._changed.notify_all()
+
+    def room(self) -> int:
+        """How many more requests it would take."""
+        return self._max_jobs - self._jobs
 
     def cancel(self, job: Job) -> None:
         """End the job before the next batch. What it has read is kept."""
@@ -88,13 +93,28 @@ class Engine:
             while self._wait_for_work():
                 self._work()
             self._take_inbox()
-            self._scheduler.end_all(OverloadedError(_CLOSING), keep_state=True)
+            self._scheduler.end_all(OverloadedError(SHUTTING_DOWN), keep_state=True)
+        except BaseException:
+            log.exception("the engine's thread has died")
+            self._abandon()
         finally:
             self._store.close()
             self.memory.context.close()
             with self._changed:
                 self._is_idle = self._is_closing = True
                 self._changed.notify_all()
+
+    def _abandon(self) -> None:
+        """Tell every job to try again. Neither the scheduler nor llama.cpp can be trusted now."""
+        with self._changed:
+            self.has_died = self._is_closing = True
+            tasks = [*self._inbox, *self._scheduler.tasks]
+        for task in tasks:
+            self._end(task.job, OverloadedError("the engine has stopped"))
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
 
     def _wait_for_work(self) -> bool:
         """False once the engine is closing."""
@@ -117,11 +137,19 @@ class Engine:
                 self._take_inbox()
                 if self._scheduler.has_requests or not self._a_round_arrives():
                     self._scheduler.step()
+                if self._scheduler.is_blocked:
+                    self._wait_for_disk()
             except Exception as error:
                 # Nothing is known about what is live now, so start again from the store.
                 log.exception("the engine failed")
                 self._scheduler.end_involved(EngineError(f"the engine failed: {error!r}"))
                 self._live.clear_all()
+
+    def _wait_for_disk(self) -> None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: bool(self._inbox) or self._is_closing or not self._scheduler.is_blocked
+            )
 
     def _a_round_arrives(self) -> bool:
         """Keep the model free while a tool is likely to return."""

@@ -7,8 +7,10 @@ Invariants, between steps:
 """
 
 import logging
+from bisect import insort
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import count
 
 from strata.engine.admission import Admission, Candidate
 from strata.engine.batching import Chunk, compose
@@ -34,12 +36,14 @@ class Scheduler:
         cache: StateCache,
         settings: Settings,
         on_end: Callable[[Job, StrataError | None], None],
+        wake: Callable[[], None],
     ) -> None:
+        """`wake` is called, on any thread, when it may have stopped being blocked."""
         self._context, self._live, self._cache, self._on_end = context, live, cache, on_end
         self._policy = CheckpointPolicy(cache, settings)
-        self._waiting = Admission(cache, live, self._policy)
-        self._parallel = settings.parallel
-        # In order of admission.
+        self._waiting = Admission(cache, live, self._policy, settings.parallel, self._fetched)
+        self._wake = wake
+        self._arrivals = count(1)
         self._running: list[Run] = []
         # Looking for state takes a pass over the prompt, too much to repeat for every token.
         self._may_admit = False
@@ -51,9 +55,18 @@ class Scheduler:
         return bool(self._running or self._waiting.jobs or self._waiting.read_aheads)
 
     @property
+    def is_blocked(self) -> bool:
+        """Whether all its work waits for state to come from the disk."""
+        return self.has_work and not (self._running or self._may_admit)
+
+    @property
     def has_requests(self) -> bool:
         """Work other than read-aheads."""
         return bool(self._waiting.jobs or self.running_jobs)
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [*(r.task for r in self._running), *self._waiting.jobs, *self._waiting.read_aheads]
 
     @property
     def running_jobs(self) -> int:
@@ -63,6 +76,7 @@ class Scheduler:
         if task.job.read_ahead and not self._policy.saves(task.job):
             self._on_end(task.job, None)
             return
+        task.arrival = next(self._arrivals)
         self._waiting.line_of(task).append(task)
         self._may_admit = True
         if not task.job.read_ahead and self._running and self._running[0].task.job.read_ahead:
@@ -88,7 +102,7 @@ class Scheduler:
 
     def end_involved(self, error: StrataError) -> None:
         """After a fault in a step. Waiting jobs are spared, unless no other is to blame."""
-        starting, self._starting = self._starting, None
+        starting, self._starting, self._may_admit = self._starting, None, True
         if not (self._running or starting):
             self.end_all(error, keep_state=False)
         for run in list(self._running):
@@ -104,11 +118,22 @@ class Scheduler:
                 self._dismiss(task, None)
 
     def _admit(self) -> None:
-        while self._may_admit and len(self._running) < self._parallel:
+        while self._may_admit:
+            # First, since a fetch may end at any moment.
+            self._may_admit = False
             if candidate := self._waiting.next(self._running):
-                self._start(candidate)
-            else:
-                self._may_admit = False
+                self._may_admit = True
+                if candidate.needs_room:
+                    self._park(self._youngest())
+                else:
+                    self._start(candidate)
+
+    def _fetched(self) -> None:
+        self._may_admit = True
+        self._wake()
+
+    def _youngest(self) -> Run:
+        return max(self._running, key=lambda run: run.task.arrival)
 
     def _start(self, candidate: Candidate) -> None:
         task, start, job = candidate.task, candidate.start, candidate.task.job
@@ -124,23 +149,27 @@ class Scheduler:
             unless_started.pop_all()
         self._waiting.line_of(task).remove(task)
         self._running.append(run)
-        if task.began_at is None:
-            task.began_at = task.progress = start.position
-            try:
+        try:
+            if task.began_at is None:
+                task.began_at = task.progress = start.position
                 job.driver.started(Reuse(start.position, start.held_tokens))
-            except Exception as error:
-                self._end(run, _failure(error))
-                return
+            elif start.position < task.parked_at:
+                job.driver.resumed(task.parked_at - start.position)
+        except Exception as error:
+            self._end(run, _failure(error))
+            return
         self._hand_out([run], [resumed.logits])
 
     def _make_room(self) -> None:
         """Park the youngest jobs until the rest fit. The oldest always does, so it always ends."""
         while not self._live.make_room(sum(run.pending_tokens for run in self._running)):
-            self._park(self._running[-1])
+            self._park(self._youngest())
 
     def _evaluate(self, chunks: Sequence[Chunk]) -> None:
         spans = [chunk.span() for chunk in chunks]
-        self._live.tidy(sum(len(span.tokens) for span in spans))
+        if lost := self._live.tidy(sum(len(span.tokens) for span in spans)):
+            self._park(next(r for r in self._running if r.sequence is lost), keep_state=False)
+            return
         try:
             rows = self._context.decode(spans)
         except EngineError as error:
@@ -166,11 +195,15 @@ class Scheduler:
             if not goes_on:
                 ended.append(run)
                 self._announce_end(run, error)
-        for run, row in zip(runs, rows, strict=True):
-            is_prompt_end = run.position == len(run.task.job.prompt)
-            self._policy.take_due(run.sequence, run.stops, row if is_prompt_end else None)
-        for run in ended:
-            self._put_away(run, keep_state=True)
+        with ExitStack() as pins:
+            # After a fault here, nothing else knows of the runs that have ended.
+            for run in ended:
+                pins.enter_context(run.pin)
+            for run, row in zip(runs, rows, strict=True):
+                is_prompt_end = run.position == len(run.task.job.prompt)
+                self._policy.take_due(run.sequence, run.stops, row if is_prompt_end else None)
+            for run in ended:
+                self._put_away(run, keep_state=True)
 
     def _drive(self, run: Run, row: Logits | None) -> bool:
         """Tell the driver how far it is, and take its next tokens. False if that was all."""
@@ -193,10 +226,11 @@ class Scheduler:
             run.stops.add(run.position + step.live_end_after, CheckpointKind.LIVE_END)
         return len(step.tokens) > 0
 
-    def _park(self, run: Run) -> None:
+    def _park(self, run: Run, *, keep_state: bool = True) -> None:
         self._running.remove(run)
-        self._waiting.line_of(run.task).insert(0, run.task)
-        self._put_away(run, keep_state=True)
+        run.task.parked_at = run.position
+        insort(self._waiting.line_of(run.task), run.task, key=lambda task: task.arrival)
+        self._put_away(run, keep_state=keep_state)
 
     def _end(self, run: Run, error: StrataError | None, *, keep_state: bool = True) -> None:
         self._announce_end(run, error)

@@ -7,14 +7,18 @@ Invariants, between batches:
 - No more than `capacity_tokens` cells are in use.
 """
 
+import logging
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from strata.engine.cells import CellMap, Cells
 from strata.engine.memory import Memory
+from strata.errors import EngineError
 from strata.llama.model import MemoryKind
 from strata.tokens import Tokens, common_prefix
+
+log = logging.getLogger(__name__)
 
 # llama.cpp rounds the span of attention up to this, so less waste makes no difference.
 _PADDING_CELLS = 256
@@ -131,38 +135,47 @@ class LiveSequences:
             self.clear(max(victims, key=lambda victim: victim.stored))
         return True
 
-    def tidy(self, batch_tokens: int) -> None:
+    def tidy(self, batch_tokens: int) -> LiveSequence | None:
         """Before a batch: shorten the span of attention, once the waste has cost as much.
 
         Waiting that long is never more than twice as dear as knowing the future, and it spares
-        the sequence of an agent whose next round is about to arrive.
+        the sequence of an agent whose next round is about to arrive. Gives a sequence that was
+        lost on the move, if any.
         """
         if not self._may_move:
-            return
+            return None
         if self._idle_cells is None:
             has_idle = any(len(sequence.tokens) for sequence in self._idle())
             self._idle_cells = self._map.used - self.busy_cells() if has_idle else 0
         needed = self._map.used - self._idle_cells
         if self._map.span <= _tolerated(needed):
             self._wasted_work = 0
-            return
+            return None
         self._wasted_work += (self._map.span - needed) * batch_tokens
         if self._wasted_work >= _MOVE_COST * needed:
             self._wasted_work = 0
             self._drop_stored()
-            self._compact()
+            return self._compact()
+        return None
 
-    def _compact(self) -> None:
+    def _compact(self) -> LiveSequence | None:
         busy = [sequence for sequence in self._sequences if sequence.busy and len(sequence.tokens)]
         for sequence in sorted(busy, key=lambda sequence: -int(sequence.cells.max())):
             # A reloaded sequence shares no cells any more.
             used_after = self._map.used + self._map.count_shared(sequence.cells)
             if sequence.cells.max() <= _tolerated(used_after):
-                return
-            self._memory.reload(sequence.id)
+                break
+            try:
+                self._memory.reload(sequence.id)
+            except (EngineError, MemoryError) as error:
+                log.warning(
+                    "could not move a sequence of %d tokens: %r", len(sequence.tokens), error
+                )
+                return sequence
             tokens = sequence.tokens
             self._forget(sequence, 0)
             self.extend(sequence, tokens)
+        return None
 
     def _is_worth_keeping(self, base: Overlap) -> bool:
         """Whether cutting it back would lose most of the only copy of a conversation."""

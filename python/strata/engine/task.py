@@ -25,6 +25,11 @@ class Task:
         self.began_at: int | None = None
         self.progress = 0
         self.is_replying = False
+        # Its place in the order of arrival, and whether a later task was let past it.
+        self.arrival = 0
+        self.was_overtaken = False
+        # How far it had come when it was last parked.
+        self.parked_at = 0
         self.append(job.prompt)
 
     def append(self, tokens: Sequence[int] | Tokens) -> None:

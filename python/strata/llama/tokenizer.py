@@ -19,6 +19,7 @@ class GgufVocabulary:
         self._pieces = tokenizer.pieces()
         self._attributes = tokenizer.attributes()
         self.size = tokenizer.size
+        self.longest_token_bytes = max(map(len, self._pieces))
         self.end_tokens = tokenizer.end_tokens()
         self.suppressed_tokens = tokenizer.suppressed_tokens()
         self.leading_token = tokenizer.bos if tokenizer.adds_bos else None

@@ -16,7 +16,7 @@ def finished_line(id: str, route: str, finished: Finished, call_names: Sequence[
     seconds = timings.queue_seconds + timings.read_seconds + timings.reply_seconds
     fields = [
         f"{route} {id} match={report.match}",
-        f"cached={report.cached_tokens} read={report.prompt_tokens - report.cached_tokens}",
+        f"cached={report.cached_tokens} read={report.read_tokens}",
     ]
     if report.reread_tokens:
         fields.append(f"reread={report.reread_tokens}")

@@ -33,7 +33,7 @@ class Metrics:
         report = finished.report
         self._requests.labels(route, finished.reason).inc()
         self._cached.inc(report.cached_tokens)
-        self._read.inc(report.prompt_tokens - report.cached_tokens)
+        self._read.inc(report.read_tokens)
         self._reread.inc(report.reread_tokens)
         for miss in report.misses:
             self._missed.labels(miss.cause).inc(miss.tokens)

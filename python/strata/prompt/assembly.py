@@ -12,16 +12,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from strata.dialects import text_opening
-from strata.errors import ContextOverflowError
 from strata.prompt.frontier import Frontier, digest
 from strata.prompt.history import History, KnownTurn
+from strata.prompt.overflow import refuse_rendered
 from strata.request import Message
 from strata.store import RecordStore
 from strata.template.format import ChatFormat, Frame
 from strata.tokens import Tokens, Vocabulary
-
-# Far more than a token holds on average: past this, a text is only sampled before it is refused.
-_CHARS_PER_TOKEN = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,14 +138,17 @@ class Assembly:
     def _sampled(self, known: KnownTurn, from_reply: bool) -> tuple[Tokens, str] | None:
         """A frontier's tokens as far as they stand, and the client's version of the rest."""
         turn = known.frontier.turn
-        tokens = self._materials.records.tokens(known.frontier.id)
-        if tokens is None:
+        # A moved turn was found by its id alone, so it may be another model's.
+        if known.relation == "moved" and turn.format_key != self._format.fingerprint:
             return None
         start = turn.reply_start if from_reply else 0
+        tokens = self._materials.records.tokens(known.frontier.id, start)
+        if tokens is None:
+            return None
         if known.relation != "edited" and turn.whole:
-            return tokens[start:], ""
+            return tokens, ""
         text = self._format.visible_part(self._messages[known.index], turn.thinking, self._frame)
-        return None if text is None else (tokens[start : turn.thinking_end], text)
+        return None if text is None else (tokens[: turn.thinking_end - start], text)
 
     def _rest(self, anchor: int | None) -> str | None:
         """The text after the turn at `anchor`, or from the top.
@@ -157,14 +157,16 @@ class Assembly:
         added as it was sampled, and the text returned follows the last of them.
         """
         if self._materials.keep_old_reasoning and self._frame.style.rewrites_history:
-            for known in self._history.known:
+            turns = self._history.known
+            ends = [*(turn.index for turn in turns[1:]), len(self._messages)]
+            for known, end in zip(turns, ends, strict=False):
                 if anchor is not None and known.index <= anchor:
+                    continue
+                sampled = self._sampled(known, from_reply=True)
+                if sampled is None or self._render(self._messages[:end], known.index) is None:
                     continue
                 lead = self._render(self._messages[: known.index], anchor)
                 if lead is None or not lead.endswith(known.frontier.turn.opening):
-                    continue
-                sampled = self._sampled(known, from_reply=True)
-                if sampled is None or self._render(self._messages, known.index) is None:
                     continue
                 self._add(lead)
                 self._parts.append(sampled[0])
@@ -190,20 +192,12 @@ class Assembly:
         if first and vocabulary.leading_token is not None:
             text = text.removeprefix(vocabulary.bos_text)
             self._parts.append(np.array([vocabulary.leading_token], np.int32))
-        refuse_oversized(vocabulary, text, self._materials.max_prompt_tokens)
-        offset = sum(map(len, self._parts))
+        refuse_rendered(text, vocabulary, self._materials.max_prompt_tokens, tokenizer)
         encoded = tokenizer.encode(
             text, mid_text=not first, cache_scope=self._scope if first else None
         )
+        self._flags += (sum(map(len, self._parts)) + position for position in encoded.flags)
         self._parts.append(encoded.tokens)
-        self._flags += (offset + position for position in encoded.flags)
-
-
-def refuse_oversized(vocabulary: Vocabulary, text: str, max_tokens: int) -> None:
-    """Spare the seconds that tokenizing megabytes would take. The count given is an estimate."""
-    sample = text[: max(max_tokens, 4096) * _CHARS_PER_TOKEN]
-    if len(sample) < len(text) and (count := len(vocabulary.tokenize(sample))) > max_tokens:
-        raise ContextOverflowError(count * len(text) // len(sample), max_tokens)
 
 
 def _last_user_turn(messages: Sequence[Message]) -> int | None:

@@ -13,10 +13,11 @@ import numpy as np
 from strata.decoding import Sampled
 from strata.dialects import thinking_is_open
 from strata.errors import InvalidRequestError
-from strata.prompt.assembly import Assembled, Assembly, Materials, refuse_oversized
+from strata.prompt.assembly import Assembled, Assembly, Materials
 from strata.prompt.frontier import Frontier, Payload, digest, turn_digest
 from strata.prompt.history import History, Resolver
 from strata.prompt.normalise import normalise
+from strata.prompt.overflow import refuse_raw, refuse_unrendered
 from strata.request import Conversation, Message, RawPrompt, Tool
 from strata.template.format import Frame, Thinking
 from strata.tokens import Tokens
@@ -46,11 +47,11 @@ class PromptBuilder:
         self._use_frontiers = use_frontiers
         self.max_prompt_tokens = materials.max_prompt_tokens
 
-    def build(
-        self, conversation: Conversation, scope: bytes, *, note: str = "", dry_run: bool = False
-    ) -> Prompt:
+    def build(self, conversation: Conversation, scope: bytes, *, note: str = "") -> Prompt:
         """`note` is text of Strata's own for the prompt's end. It is no part of the history."""
         messages = normalise(conversation.messages)
+        vocabulary, escaper = self._materials.vocabulary, self._format.tokenizer
+        refuse_unrendered(messages, vocabulary, self.max_prompt_tokens, escaper)
         records = self._records if self._use_frontiers else None
         tools: Sequence[Tool] = conversation.tools
         if conversation.inherits_tools and not tools:
@@ -66,7 +67,8 @@ class PromptBuilder:
         resolver = Resolver(records, scope, messages, {tool.name: tool for tool in tools})
         history = resolver.resolve(root_key)
         if listed and self._use_frontiers:
-            listed = self._as_first_seen(scope, tools_key, listed, dry_run)
+            # Clients shuffle tools and schema keys; the top of the prompt must hold still.
+            listed = self._stored_tools(scope, tools_key) or listed
         # Templates that print the date would otherwise change every prompt at midnight.
         today = history.known[-1].frontier.turn.today if history.known else date.today()
         frame = Frame(listed, style, today)
@@ -79,10 +81,17 @@ class PromptBuilder:
             scope, ids, match, history, frame, tools, digests, tools_key, conversation.prefill
         )
 
+    def keep_tools(self, prompt: Prompt) -> None:
+        """Have later prompts list these tools as this one did, if it is the first with them."""
+        name = f"tools/{prompt.tools_key}"
+        is_new = self._records.document(prompt.scope, name) is None
+        if is_new and prompt.frame.tools and self._use_frontiers:
+            self._records.put_document(prompt.scope, name, msgspec.json.encode(prompt.frame.tools))
+
     def raw(self, prompt: RawPrompt) -> Tokens:
         vocabulary = self._materials.vocabulary
         if isinstance(prompt.content, str):
-            refuse_oversized(vocabulary, prompt.content, self._materials.max_prompt_tokens)
+            refuse_raw(prompt.content, vocabulary, self.max_prompt_tokens)
             tokens = vocabulary.tokenize(prompt.content)
             lead = vocabulary.leading_token
             if lead is not None and tokens[:1].tolist() != [lead]:
@@ -115,10 +124,13 @@ class PromptBuilder:
             today=prompt.frame.today,
             digest=turn_digest("".join(texts), sampled.calls),
             note_digest=ids.note_digest,
+            format_key=self._format.fingerprint,
         )
         base = prompt.history.base()
         parent = base.frontier.id if base else None
         if self._use_frontiers:
+            # A quick reply can end before the tools' own turn to be kept.
+            self.keep_tools(prompt)
             body = np.array(sampled.ids[: sampled.body_tokens], np.int32)
             self._records.add(
                 id=turn_id,
@@ -145,15 +157,6 @@ class PromptBuilder:
         if sampled.reasoning_tokens:
             return "closed" if sampled.reasoning_closed else "open"
         return "open" if thinking_is_open(self._format.dialect, opening) else "none"
-
-    def _as_first_seen(
-        self, scope: bytes, key: str, tools: list[Tool], dry_run: bool
-    ) -> list[Tool]:
-        """Clients shuffle tools and schema keys; the top of the prompt must hold still."""
-        stored = self._stored_tools(scope, key)
-        if stored is None and not dry_run:
-            self._records.put_document(scope, f"tools/{key}", msgspec.json.encode(tools))
-        return stored or tools
 
     def _stored_tools(self, scope: bytes, key: str) -> list[Tool] | None:
         body = self._records.document(scope, f"tools/{key}")

@@ -43,6 +43,8 @@ class Payload(Struct, frozen=True, gc=False):
     digest: bytes
     # Of the last note on the answer's form that its tokens hold, if they hold any.
     note_digest: bytes = b""
+    # Of the vocabulary and the template that its tokens belong to.
+    format_key: bytes = b""
 
 
 _decode_payload = msgspec.msgpack.Decoder(Payload).decode

@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from strata.pacing import pace
 from strata.prompt.frontier import Frontier, digest, turn_digest
 from strata.request import Message, Tool, ToolCall
 from strata.store import RecordStore
@@ -64,6 +65,8 @@ class Resolver:
         calls: tuple[ToolCall, ...] = ()
         places: dict[str, int] = {}
         for index, message in enumerate(self._messages):
+            if not index % 64:
+                pace()
             if message.role == "assistant":
                 shown, link, own = self._resolve_turn(history, index)
                 places = {call.id: place for place, call in enumerate(message.calls)}

@@ -8,12 +8,16 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import msgspec
 from cachetools import LRUCache
 
 from strata.engine.job import Reuse
 from strata.events import Cause, Miss, Report
+from strata.monitor.lines import clipped
 from strata.prompt import Frontier, Materials, Prompt
+from strata.prompt.frontier import digest
 from strata.request import Message
+from strata.settings import MIB
 from strata.tokens import Tokens, common_prefix
 
 # Role markers and seams account for this many tokens, and need no explanation.
@@ -21,6 +25,9 @@ _SLACK_TOKENS = 8
 # A prompt that shares less with every known one, and is no variant of one, is simply new.
 _RELATED_TOKENS = 64
 _CONVERSATIONS = 1024
+_OUTLINES_BYTES = 64 * MIB
+# A digest or a short name, with its place in a list or a table.
+_ENTRY_BYTES = 200
 _ROLES = {
     "system": "system text",
     "user": "user message",
@@ -35,10 +42,16 @@ class _Outline:
 
     turn_id: str
     scope: bytes
-    options: dict[str, object]
+    options: dict[str, bytes]
     style_key: bytes
     tools: dict[str, bytes]
     messages: list[bytes]
+
+    def size_bytes(self) -> int:
+        names = sum(map(len, (*self.options, *self.tools)))
+        entries = len(self.options) + len(self.tools) + len(self.messages)
+        # So that there are never too many to look through.
+        return max(names + _ENTRY_BYTES * entries, _OUTLINES_BYTES // _CONVERSATIONS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,21 +107,22 @@ class Explainer:
 
     def __init__(self, materials: Materials, with_text: bool) -> None:
         self._materials, self._with_text = materials, with_text
-        self._outlines: LRUCache[str, _Outline] = LRUCache(_CONVERSATIONS)
+        self._outlines: LRUCache[str, _Outline] = LRUCache(_OUTLINES_BYTES, _Outline.size_bytes)
         self._lock = threading.Lock()
 
     def note(self, prompt: Prompt, turn: Frontier) -> None:
         style = prompt.frame.style
         digests = [*prompt.history.digests, turn.turn.digest]
         outline = _Outline(
-            turn.id, prompt.scope, style.options, style.key, prompt.tool_digests, digests
+            turn.id, prompt.scope, _digests(style.options), style.key, prompt.tool_digests, digests
         )
         with self._lock:
             # The longer outline says all that its parent's did, unless the parent was edited.
             parent = self._outlines.get(turn.parent or "")
             if parent is not None and digests[: len(parent.messages)] == parent.messages:
                 del self._outlines[parent.turn_id]
-            self._outlines[turn.id] = outline
+            if outline.size_bytes() <= _OUTLINES_BYTES:
+                self._outlines[turn.id] = outline
 
     def expect(self, prompt: Prompt) -> Expectation:
         history, ids = prompt.history, prompt.ids
@@ -165,6 +179,10 @@ class Explainer:
         return None
 
 
+def _digests(options: Mapping[str, object]) -> dict[str, bytes]:
+    return {name: digest(msgspec.json.encode(v, order="sorted")) for name, v in options.items()}
+
+
 def _is_variant(prompt: Prompt, other: _Outline) -> bool:
     """A title request has the user's message too, but neither the tools nor the system text."""
     digests = prompt.history.digests
@@ -182,7 +200,7 @@ def _cause(prompt: Prompt, nearest: _Outline | None) -> tuple[Cause, str | None,
     if nearest is not None and base is None:
         style = prompt.frame.style
         if nearest.style_key != style.key:
-            return "changed", *_difference("option", nearest.options, style.options)
+            return "changed", *_difference("option", nearest.options, _digests(style.options))
         if nearest.tools != prompt.tool_digests:
             return "changed", *_difference("tool", nearest.tools, prompt.tool_digests)
     last_turn = max(
@@ -208,4 +226,5 @@ def _changed(message: Message) -> tuple[Cause, str, str]:
 def _difference(kind: str, old: Mapping[str, object], new: Mapping[str, object]) -> tuple[str, str]:
     name = next((key for key in (*old, *new) if old.get(key) != new.get(key)), "")
     what = "removed" if name not in new else "added" if name not in old else "changed"
-    return f"{kind}s[{name}]", f"{kind}s[{name}], {kind}, {what}"
+    where = f"{kind}s[{clipped(name)}]"
+    return where, f"{where}, {kind}, {what}"

@@ -1,7 +1,10 @@
 """One request on the engine's thread: from its place in the queue to its last event."""
 
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -9,10 +12,12 @@ from msgspec.structs import replace
 from strata.decoding import Sampled, Turn
 from strata.engine import Reuse, Step
 from strata.errors import EngineError, StrataError
-from strata.events import Finished, Report, Timings
+from strata.events import Finished, Miss, Report, Timings
 from strata.monitor import Monitor
 from strata.service.stream import EventStream
 from strata.tokens import Logits, Tokens
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,12 +32,15 @@ class Plan:
 
 
 class Generation:
-    """The driver of one request's job."""
+    """The driver of one request's job. It ends on `recorder`, which may wait for the disk."""
 
-    def __init__(self, plan: Plan, turn: Turn, reply: EventStream, monitor: Monitor) -> None:
+    def __init__(
+        self, plan: Plan, turn: Turn, reply: EventStream, monitor: Monitor, recorder: Executor
+    ) -> None:
+        self._recorder = recorder
         self._plan, self._turn, self._reply, self._monitor = plan, turn, reply, monitor
         self.made_calls = False
-        self._written_tokens = 0
+        self._written_tokens = self._lost_tokens = 0
         self._report: Report | None = None
         self._queued_at = self._started_at = time.perf_counter()
         self._first_token_at: float | None = None
@@ -41,6 +49,9 @@ class Generation:
         self._started_at = time.perf_counter()
         self._report = self._plan.report(reuse)
         self._monitor.started(self._reply.id, self._report)
+
+    def resumed(self, lost_tokens: int) -> None:
+        self._lost_tokens += lost_tokens
 
     def progressed(self, position: int) -> None:
         self._monitor.progressed(self._reply.id, position)
@@ -61,18 +72,24 @@ class Generation:
             self._monitor.cancelled(self._reply.id)
             self._reply.put(StrataError("cancelled before the first token"))
         else:
-            try:
-                self._finish(self._report, self._first_token_at)
-            except Exception:
-                # The client must not be left waiting, whatever went wrong.
-                self._fail(EngineError("the reply could not be finished"))
-                raise
+            with self._answering():
+                sampled, finished = self._finish(self._report, self._first_token_at)
+                self._recorder.submit(self._record, sampled, finished)
+
+    @contextmanager
+    def _answering(self) -> Iterator[None]:
+        """The client must not be left waiting, whatever goes wrong."""
+        try:
+            yield
+        except Exception:
+            log.exception("a request failed as it ended")
+            self._fail(EngineError("the reply could not be finished"))
 
     def _fail(self, error: StrataError) -> None:
         self._monitor.failed(self._reply.id, str(error))
         self._reply.put(error)
 
-    def _finish(self, report: Report, first_token_at: float) -> None:
+    def _finish(self, report: Report, first_token_at: float) -> tuple[Sampled, Finished]:
         sampled = self._turn.finish()
         self.made_calls = bool(sampled.calls)
         timings = Timings(
@@ -81,10 +98,13 @@ class Generation:
             reply_seconds=time.perf_counter() - first_token_at,
             first_token_seconds=first_token_at - self._queued_at,
         )
-        # Before the client hears of the end, so that its next request finds the record.
-        if sampled.ids:
-            self._plan.remember(sampled)
-        finished = Finished(
+        if lost := self._lost_tokens:
+            miss = Miss(
+                "parked", lost, "it was set aside for other requests, and its state was lost"
+            )
+            misses, reread = (*report.misses, miss), report.reread_tokens + lost
+            report = replace(report, misses=misses, reread_tokens=reread)
+        return sampled, Finished(
             sampled.reason,
             sampled.stop_string,
             replace(report, repairs=sampled.repairs, broken_calls=sampled.broken_calls),
@@ -94,5 +114,11 @@ class Generation:
             sampled.reasoning_tokens,
             fills_context=sampled.reason == "length" and len(sampled.ids) >= self._plan.room_tokens,
         )
-        self._monitor.finished(self._reply.id, finished, [call.name for call in sampled.calls])
-        self._reply.put(finished)
+
+    def _record(self, sampled: Sampled, finished: Finished) -> None:
+        with self._answering():
+            # Before the client hears of the end, so that its next request finds the record.
+            if sampled.ids:
+                self._plan.remember(sampled)
+            self._monitor.finished(self._reply.id, finished, [call.name for call in sampled.calls])
+            self._reply.put(finished)

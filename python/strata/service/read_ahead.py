@@ -9,7 +9,7 @@ from contextlib import suppress
 from cachetools import LRUCache
 
 from strata.engine import Engine, Job, Reuse, Step
-from strata.errors import StrataError
+from strata.errors import OverloadedError, StrataError
 from strata.monitor import Monitor
 from strata.prompt import Frontier, Prompt, PromptBuilder
 from strata.request import Scope
@@ -32,6 +32,9 @@ class _Reading:
         self.start = self.position = reuse.cached_tokens
         self._started_at = time.monotonic()
 
+    def resumed(self, lost_tokens: int) -> None:
+        pass
+
     def progressed(self, position: int) -> None:
         self.position = max(self.position, position)
 
@@ -39,6 +42,8 @@ class _Reading:
         return Step()
 
     def ended(self, error: StrataError | None) -> None:
+        if error and not isinstance(error, OverloadedError):
+            log.warning("a read-ahead failed: %s", error)
         if self.position > self.start:
             seconds = time.monotonic() - self._started_at
             self._monitor.read_ahead(self._scope, self.position - self.start, seconds)
@@ -84,3 +89,5 @@ class ReadAhead:
                 self._engine.submit(job)
         except StrataError as error:
             log.debug("no read-ahead: %s", error)
+        except Exception:
+            log.exception("a read-ahead failed")

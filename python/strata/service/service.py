@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from strata.decoding import Sampled, TurnFactory
@@ -15,22 +16,26 @@ from strata.prompt import Materials, Prompt, PromptBuilder, answer_note, new_tur
 from strata.request import RawPrompt, Request
 from strata.service.explain import Expectation, Explainer
 from strata.service.generation import Generation, Plan
+from strata.service.preparer import Preparer
 from strata.service.read_ahead import ReadAhead
 from strata.service.stream import EventStream
 from strata.settings import Settings
 from strata.store import RecordStore
+from strata.store.folders import FolderLock
 from strata.template import load_format
 
 log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, settings: Settings, monitor: Monitor) -> None:
+    def __init__(
+        self, settings: Settings, monitor: Monitor, folder: FolderLock | None = None
+    ) -> None:
         self.settings, self.monitor = settings, monitor
         self.model_name = settings.alias or settings.model.stem
         self._reuse_off = settings.prompt_cache == 0 or settings.ckpt_reread
         with ExitStack() as opened:
-            self.records = RecordStore(settings)
+            self.records = RecordStore(settings, folder)
             opened.callback(self.records.close)
             self.model = Model(settings)
             opened.callback(self.model.close)
@@ -40,6 +45,7 @@ class Service:
             log.info("dialect: %s", chat_format.dialect.name)
             if chat_format.warning:
                 log.warning(chat_format.warning)
+            self._recorder = opened.enter_context(ThreadPoolExecutor(1, "strata-records"))
             self.engine = Engine(self.model, settings)
             opened.callback(self.engine.close)
             materials = Materials(
@@ -54,11 +60,14 @@ class Service:
             self._turns = TurnFactory(vocabulary, chat_format.dialect, settings)
             self._read_ahead = ReadAhead(self._builder, self.engine, monitor)
             opened.callback(self._read_ahead.close)
+            self._preparer = Preparer(self.engine.room)
+            opened.callback(self._preparer.close)
             self._opened = opened.pop_all()
 
     async def start(self, request: Request) -> EventStream:
         """Queue a request. Whatever is wrong with it is raised here, before any stream starts."""
-        reply, job = await asyncio.to_thread(self._prepare, request, asyncio.get_running_loop())
+        loop = asyncio.get_running_loop()
+        reply, job, prompt = await self._preparer.run(partial(self._prepare, request, loop))
         reply.cancel = partial(self.engine.cancel, job)
         self.monitor.queued(reply.id, request.scope, request.route, reply.prompt_tokens)
         try:
@@ -66,14 +75,19 @@ class Service:
         except StrataError as error:
             self.monitor.failed(reply.id, str(error))
             raise
+        if prompt is not None:
+            # Only now, since a refused request must leave nothing. Unless the server is stopping.
+            with suppress(RuntimeError):
+                self._recorder.submit(self._builder.keep_tools, prompt)
         return reply
 
     async def count_tokens(self, request: Request) -> int:
-        return await asyncio.to_thread(self._count, request)
+        return await self._preparer.run(partial(self._count, request))
 
     def wait_idle(self) -> None:
         """Block until every request and read-ahead has ended, and its state is kept."""
         self.engine.wait_idle()
+        self._recorder.submit(lambda: None).result()
         self._read_ahead.wait_submitted()
         self.engine.wait_idle()
 
@@ -86,7 +100,7 @@ class Service:
             if isinstance(request.prompt, RawPrompt):
                 return len(self._builder.raw(request.prompt))
             prompt = self._builder.build(
-                request.prompt, request.scope.key, note=answer_note(request), dry_run=True
+                request.prompt, request.scope.key, note=answer_note(request)
             )
         except ContextOverflowError as error:
             return error.prompt_tokens
@@ -94,7 +108,8 @@ class Service:
 
     def _prepare(
         self, request: Request, loop: asyncio.AbstractEventLoop
-    ) -> tuple[EventStream, Job]:
+    ) -> tuple[EventStream, Job, Prompt | None]:
+        self._turns.check(request)
         turn_id, scope = new_turn_id(), request.scope.key
         prompt = None
         if isinstance(request.prompt, RawPrompt):
@@ -122,11 +137,11 @@ class Service:
             partial(self._report, prompt, expectation),
             partial(self._remember, request, prompt, turn_id),
         )
-        job = Job(scope, tokens, Generation(plan, turn, reply, self.monitor))
+        job = Job(scope, tokens, Generation(plan, turn, reply, self.monitor, self._recorder))
         job.save_state = request.save_state
         if prompt is not None:
             job.system_end, job.last_user_start = prompt.ids.system_end, prompt.ids.last_user_start
-        return reply, job
+        return reply, job, prompt
 
     def _report(self, prompt: Prompt | None, expectation: Expectation, reuse: Reuse) -> Report:
         ahead = self._read_ahead.tokens_used(prompt, reuse.cached_tokens) if prompt else 0

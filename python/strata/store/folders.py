@@ -2,10 +2,16 @@
 
 import fcntl
 import os
+import time
+from contextlib import suppress
 from pathlib import Path
+
+from strata.errors import StartupError
 
 STATE_FOLDER = "state"
 DATABASE_FILE = "records.sqlite3"
+# A server that was killed a moment ago holds its lock until its memory has been freed.
+_PATIENCE_SECONDS = 2
 
 
 def make_private_folder(path: Path) -> None:
@@ -19,20 +25,58 @@ def open_private(path: str | Path, flags: int) -> int:
 
 
 class FolderLock:
-    """An exclusive lock that needs no file, and that the kernel frees if the process dies.
+    """An exclusive lock that needs no file, and that the kernel frees once its holders have died.
 
-    Raises BlockingIOError if the folder is taken.
+    Raises BlockingIOError if the folder is taken. `descriptor` is one that already holds the lock.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._descriptor: int | None = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            self.release()
-            raise
+    def __init__(self, path: Path, descriptor: int | None = None) -> None:
+        self.path = path
+        self._descriptor: int | None = _locked(path) if descriptor is None else descriptor
+
+    def fileno(self) -> int:
+        assert self._descriptor is not None
+        return self._descriptor
+
+    def renew(self) -> None:
+        """If the folder was deleted, make it and lock it again."""
+        with suppress(FileNotFoundError):
+            if self._descriptor and os.path.samestat(os.fstat(self._descriptor), self.path.stat()):
+                return
+        make_private_folder(self.path)
+        descriptor = _locked(self.path)
+        self.release()
+        self._descriptor = descriptor
 
     def release(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
+
+
+def lock_cache_folder(path: Path) -> FolderLock | None:
+    """None if the folder cannot be made."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            make_private_folder(path)
+            return FolderLock(path)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise StartupError(
+                    f"another Strata server is using {path}: "
+                    "give this one its own --cache-dir, or --cache-disk 0"
+                ) from None
+            time.sleep(0.02)
+        except OSError:
+            return None
+
+
+def _locked(path: Path) -> int:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache
 
+from strata.pacing import pace
 from strata.tokens import Tokens, Vocabulary, common_prefix
 
 _CACHED_CHARS = 4_000_000
@@ -99,6 +100,11 @@ class PromptTokenizer:
         body = text.lstrip()
         return text[: len(text) - len(body)] + self._flag + body if body else text
 
+    def plain_length(self, text: str) -> int:
+        """Without the placeholders."""
+        marks = (self._cut, self._hide, self._flag)
+        return len(text) - sum(len(mark) * text.count(mark) for mark in marks)
+
     def encode(self, text: str, *, mid_text: bool, cache_scope: bytes | None = None) -> Encoded:
         """With `cache_scope`, messages that were tokenized in that scope before are looked up."""
         text = text.replace(self._hide, "")
@@ -123,12 +129,11 @@ class PromptTokenizer:
         return Encoded(np.concatenate(parts), tuple(flags))
 
     def _tokenize(self, chunk: str, mid_text: bool) -> Tokens:
-        return np.concatenate(
-            [
-                self._vocabulary.tokenize(piece, mid_text=mid_text or index > 0)
-                for index, piece in enumerate(chunk.split(self._cut))
-            ]
-        )
+        parts = []
+        for index, piece in enumerate(chunk.split(self._cut)):
+            pace(len(piece))
+            parts.append(self._vocabulary.tokenize(piece, mid_text=mid_text or index > 0))
+        return np.concatenate(parts)
 
     def _cached(self, scope: bytes, chunk: str) -> Tokens:
         with self._lock:

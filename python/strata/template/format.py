@@ -1,20 +1,22 @@
 """Text from a model's own template: a whole conversation, or only what follows a known turn."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
+from cachetools import LRUCache
 from msgspec.structs import replace
 
 from strata.dialects import DIALECTS
 from strata.errors import StartupError
+from strata.pacing import pace
 from strata.request import Conversation, Message, Tool
-from strata.settings import Settings
+from strata.settings import MIB, Settings
 from strata.template.escaping import PromptTokenizer, any_of, placeholder
 from strata.template.jinja import Template, TemplateRefusalError
 from strata.template.probing import (
@@ -36,6 +38,7 @@ from strata.tokens import Vocabulary
 Thinking = Literal["open", "closed", "none", "prefilled"]
 
 _OPENING_CHARS = 80
+_STYLES_BYTES = 4 * MIB
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,12 +65,25 @@ class ChatFormat:
         self._sentinel = placeholder()
         ends = {vocabulary.piece(token).decode(errors="replace") for token in vocabulary.end_tokens}
         self._turn_end = any_of(filter(None, ends | set(self.dialect.turn_ends)))
-        self._styles = lru_cache(maxsize=64)(self._probe_style)
+        self._styles: LRUCache[bytes, tuple[Style, int]] = LRUCache(
+            _STYLES_BYTES, getsizeof=lambda entry: entry[1]
+        )
+        self._lock = threading.Lock()
         self._tail_after_calls = self._probe_tail(tool_round(3))
         self._tail_after_answer = self._probe_tail([ANSWER, QUESTION])
 
     def style(self, conversation: Conversation) -> Style:
-        return self._styles(msgspec.json.encode(options_of(conversation), order="sorted"))
+        options = msgspec.json.encode(options_of(conversation), order="sorted")
+        with self._lock:
+            entry = self._styles.get(options)
+        if entry is None:
+            pace(len(options))
+            # Decoded JSON can take many times the room of its text.
+            entry = self._probe_style(options), 32 * len(options)
+            if entry[1] <= _STYLES_BYTES:
+                with self._lock:
+                    self._styles[options] = entry
+        return entry[0]
 
     def whole(self, messages: Sequence[Message], frame: Frame) -> str:
         setting = frame.tools, frame.style.options, frame.today
@@ -83,6 +99,8 @@ class ChatFormat:
             return None
         if method == "short":
             return self._short_tail(messages, turn, frame)
+        if method == "framed":
+            return self._framed_tail(messages, turn, frame)
         return self._tail(messages[:turn], messages[turn], messages[turn + 1 :], frame)
 
     def visible_part(self, turn: Message, thinking: Thinking, frame: Frame) -> str | None:
@@ -120,6 +138,10 @@ class ChatFormat:
     def _short_tail(self, messages: Sequence[Message], turn: int, frame: Frame) -> str | None:
         stub = Frame([TOOL] if frame.tools else [], frame.style, frame.today)
         return self._tail([QUESTION], messages[turn], messages[turn + 1 :], stub)
+
+    def _framed_tail(self, messages: Sequence[Message], turn: int, frame: Frame) -> str | None:
+        system = [message for message in messages[:1] if message.role == "system"]
+        return self._tail([*system, QUESTION], messages[turn], messages[turn + 1 :], frame)
 
     def _tail(
         self, before: Sequence[Message], turn: Message, after: Sequence[Message], frame: Frame
@@ -194,15 +216,17 @@ class ChatFormat:
             thinks = render([QUESTION], True) == render([QUESTION], True, **switched_on)
         return probe_style(options, render, thinks)
 
-    def _probe_tail(self, ending: list[Message]) -> Literal["short", "full", "none"]:
-        """Whether a tail needs the history, the system text and the real tools."""
+    def _probe_tail(self, ending: list[Message]) -> Literal["short", "framed", "full", "none"]:
+        """Whether a tail needs nothing, the system text and the real tools, or the history too."""
         frame = Frame([replace(TOOL, name="other_tool"), TOOL], self.style(Conversation(())), DAY)
         history = [SYSTEM, QUESTION, *tool_round(1), ANSWER, FOLLOW_UP, *tool_round(2)]
         tail = self._tail(history, ending[0], ending[1:], frame)
         # Then the end marker that was found belongs to a later message.
         if tail is None or ending[1].text not in tail:
             return "none"
-        return "short" if self._short_tail(ending, 0, frame) == tail else "full"
+        if self._short_tail(ending, 0, frame) == tail:
+            return "short"
+        return "framed" if self._framed_tail([SYSTEM, *ending], 1, frame) == tail else "full"
 
 
 def load_format(vocabulary: Vocabulary, source: str | None, settings: Settings) -> ChatFormat:

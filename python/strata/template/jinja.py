@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from concurrent.futures import CancelledError
 from datetime import date
+from itertools import islice
 from typing import Any, NoReturn
 
 from jinja2 import TemplateSyntaxError, nodes
@@ -11,6 +13,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
 from strata.errors import InvalidRequestError, StartupError
+from strata.pacing import pace
+
+_PARTS_A_STEP = 64
 
 
 class TemplateRefusalError(InvalidRequestError):
@@ -60,8 +65,16 @@ class Template:
         self.source = source
 
     def render(self, variables: Mapping[str, Any], today: date) -> str:
+        parts: list[str] = []
         try:
-            return self._template.render({**variables, "strftime_now": today.strftime})
+            output = self._template.generate({**variables, "strftime_now": today.strftime})
+            while True:
+                pace()
+                if not (more := list(islice(output, _PARTS_A_STEP))):
+                    return "".join(parts)
+                parts += more
+        except CancelledError:
+            raise
         # A template is a program, and may fail in any way that Python can.
         except Exception as error:
             raise TemplateRefusalError(f"the chat template refused it: {error}") from None

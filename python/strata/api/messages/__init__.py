@@ -11,7 +11,7 @@ from litestar import Response, post
 
 from strata.api.access import owner_of
 from strata.api.body import decode
-from strata.api.exchange import Http, answer
+from strata.api.exchange import Http, answer, while_connected
 from strata.api.messages.reply import MessagesWriter
 from strata.api.messages.request import MessagesBody, to_request
 
@@ -26,7 +26,8 @@ async def create_message(request: Http) -> Response[Any]:
 async def count_tokens(request: Http) -> dict[str, int]:
     body = decode(await request.body(), MessagesBody)
     service = request.app.state.service
-    return {"input_tokens": await service.count_tokens(to_request(body, owner_of(request)))}
+    counting = service.count_tokens(to_request(body, owner_of(request)))
+    return {"input_tokens": await while_connected(request, counting)}
 
 
 ROUTES = [create_message, count_tokens]

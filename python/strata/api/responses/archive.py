@@ -8,10 +8,10 @@ a later one needs it.
 GET and DELETE carry no `cache_salt`, so documents are filed by API key, and a turn notes its salt.
 """
 
-from collections import OrderedDict
 from threading import Lock
 
 import msgspec
+from cachetools import LRUCache
 from msgspec import Struct
 
 from strata.api.failures import UnknownResponseError
@@ -19,10 +19,11 @@ from strata.api.responses.wire import Item, WireTool
 from strata.api.turn_ids import turn_id_in
 from strata.errors import InvalidRequestError
 from strata.request import Message, Scope
+from strata.settings import MIB
 from strata.store import RecordStore
 
 ID_PREFIX = "resp_"
-_REMEMBERED_HISTORIES = 64
+_REMEMBERED_BYTES = 64 * MIB
 
 
 class Setup(Struct, frozen=True, omit_defaults=True):
@@ -59,7 +60,9 @@ class Archive:
 
     def __init__(self, records: RecordStore) -> None:
         self._records = records
-        self._recent: OrderedDict[tuple[bytes, str], History] = OrderedDict()
+        self._recent: LRUCache[tuple[bytes, str], tuple[History, int]] = LRUCache(
+            _REMEMBERED_BYTES, getsizeof=lambda entry: entry[1]
+        )
         self._lock = Lock()
 
     def response(self, owner: str, id: str) -> bytes | None:
@@ -131,7 +134,7 @@ class Archive:
     def _load(self, key: bytes, id: str) -> History | None:
         with self._lock:
             if recent := self._recent.get((key, id)):
-                return recent
+                return recent[0]
         newest_first: list[_Turn] = []
         name: str | None = id
         while name:
@@ -145,10 +148,11 @@ class Archive:
 
     def _remember(self, key: bytes, history: History) -> None:
         """Keep the newest histories whole, so that a round does not walk its chain."""
-        with self._lock:
-            self._recent[key, history.response_id or ""] = history
-            if len(self._recent) > _REMEMBERED_HISTORIES:
-                self._recent.popitem(last=False)
+        # As objects it takes some times the room of its encoding.
+        size_bytes = 4 * len(msgspec.msgpack.encode(history))
+        if size_bytes <= _REMEMBERED_BYTES:
+            with self._lock:
+                self._recent[key, history.response_id or ""] = history, size_bytes
 
 
 def _turn_name(response_id: str) -> str:

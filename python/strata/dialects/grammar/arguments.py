@@ -4,7 +4,15 @@ import json
 from typing import Any
 
 from strata.dialects.dialect import JSON, PYTHON, Inline, Nested, Tagged
-from strata.dialects.grammar.lark import Lark, Member, either, literal, optional, without
+from strata.dialects.grammar.lark import (
+    Lark,
+    Member,
+    SchemaError,
+    either,
+    literal,
+    optional,
+    without,
+)
 from strata.dialects.grammar.strings import string_limits
 from strata.dialects.parsing.arguments import escape, quote
 from strata.dialects.parsing.inline import BARE_KEY
@@ -20,10 +28,6 @@ _SINGLE_QUOTED_REST = r"/([^'\\]|\\.)*'/"
 _MAX_KEY_CHARACTERS = 128
 _PYTHON_CONSTANTS = {"true": "True", "false": "False", "null": "None"}
 _MAX_DEPTH = 4
-
-
-class SchemaError(Exception):
-    """A schema that a syntax has no way to hold."""
 
 
 class ArgumentGrammar:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from strata.dialects.parsing.arguments import quote
 from strata.dialects.schema import Schema
+from strata.pacing import pace
 
 _ANY_TEXT = "/(?s:.*)/"
 # All that is not nothing. Unlike any text it need not follow UTF-8, which spares the lexer so many
@@ -18,6 +19,11 @@ _ANY_TEXT = "/(?s:.*)/"
 _ANY_BYTES = r"(~/[^\s\S]/)"
 # A parametric rule remembers this many bits.
 _MAX_UNORDERED = 64
+MAX_GRAMMAR_CHARS = 4_000_000
+
+
+class SchemaError(Exception):
+    """A schema that a syntax has no way to hold."""
 
 
 class Member(NamedTuple):
@@ -54,7 +60,7 @@ class Lark:
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
         self._lines: list[str] = []
-        self._count = 0
+        self._count = self._chars = 0
 
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -64,6 +70,10 @@ class Lark:
         return f"{prefix}{self._count}"
 
     def define(self, name: str, expression: str) -> str:
+        pace()
+        self._chars += len(expression)
+        if self._chars > MAX_GRAMMAR_CHARS:
+            raise SchemaError(f"its grammar is past the limit of {MAX_GRAMMAR_CHARS} characters")
         self._lines.append(f"{name}: {expression}")
         return name
 

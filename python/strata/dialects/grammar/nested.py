@@ -3,8 +3,8 @@
 import json
 
 from strata.dialects.dialect import Nested
-from strata.dialects.grammar.arguments import ArgumentGrammar, SchemaError
-from strata.dialects.grammar.lark import Lark, literal, without
+from strata.dialects.grammar.arguments import ArgumentGrammar
+from strata.dialects.grammar.lark import Lark, SchemaError, literal, without
 from strata.dialects.schema import Schema, bound, choices, kinds, mapping
 
 # Below this, only the form of the elements is held.

@@ -1,7 +1,6 @@
 """Records and documents in SQLite: schema version 1, as docs/storage.md describes it.
 
-The database is a journal of what is in RAM. It is read once, at start-up, and a failure to write
-it costs only what would be remembered after a restart.
+The database is a journal of what is in RAM. It is read once, at start-up.
 """
 
 import logging
@@ -9,8 +8,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +20,7 @@ from strata.store.folders import open_private
 log = logging.getLogger(__name__)
 
 SCHEMA_VERSION = 1
+_READ_ONLY = "immutable=1"
 
 _SCHEMA = f"""
 BEGIN;
@@ -37,7 +36,7 @@ CREATE TABLE documents (
 PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
-_ADD_RECORD = "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_ADD_RECORD = "INSERT OR IGNORE INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
 # An update keeps the rowid, so that a parent still comes before its children.
 _PUT_DOCUMENT = """
 INSERT INTO documents VALUES (?, ?, ?, ?, ?) ON CONFLICT (scope, name)
@@ -63,53 +62,38 @@ class DocumentRow(NamedTuple):
     body: bytes
 
 
-@dataclass(slots=True)
-class Contents:
-    """The sound rows, oldest first."""
-
-    records: list[RecordRow] = field(default_factory=list)
-    documents: list[DocumentRow] = field(default_factory=list)
+# A record's id, or a document's scope and name.
+Key = str | tuple[bytes, str]
 
 
 class Database:
-    """Writes nothing until `open` has succeeded. The caller locks."""
+    """The caller locks."""
 
     def __init__(self) -> None:
         self._connection: sqlite3.Connection | None = None
-        self._failing = False
+        self._file: tuple[Path, os.stat_result] | None = None
+        self.is_writable = False
 
-    def open(self, path: Path) -> Contents:
-        """Raises StartupError only for a database of a newer version."""
+    def read(self, path: Path) -> Iterator[RecordRow | DocumentRow]:
+        """Open it, and give the sound rows one by one, oldest first.
+
+        Raises StartupError only for a database of a newer version.
+        """
         try:
             try:
-                return self._open_somehow(path)
+                connection = self.open(path)
+                yield from (RecordRow(*row) for row in _sound_rows(connection, "records"))
+                yield from (DocumentRow(*row) for row in _sound_rows(connection, "documents"))
             except sqlite3.DatabaseError as error:
                 if not _is_damage(error):
                     raise
+                self._disconnect()
                 _move_aside(path, error)
-                return self._open_somehow(path)
         except (OSError, sqlite3.Error) as error:
-            log.warning("records will last only as long as this process: %s: %s", path, error)
-            return Contents()
+            log.warning("cannot open the records in %s: %s", path, error)
 
-    def add_record(self, row: RecordRow) -> None:
-        self._write(_ADD_RECORD, [(*row, _checksum(row))])
-
-    def delete_records(self, ids: Iterable[str]) -> None:
-        self._write("DELETE FROM records WHERE id = ?", [(id,) for id in ids])
-
-    def put_document(self, row: DocumentRow) -> None:
-        self._write(_PUT_DOCUMENT, [(*row, _checksum(row))])
-
-    def delete_document(self, scope: bytes, name: str) -> None:
-        self._write("DELETE FROM documents WHERE scope = ? AND name = ?", [(scope, name)])
-
-    def close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
-            self._connection = None
-
-    def _open_somehow(self, path: Path) -> Contents:
+    def open(self, path: Path) -> sqlite3.Connection:
+        self.close()
         if not path.exists():
             # SQLite gives its side files the permissions of this one.
             os.close(open_private(path, os.O_CREAT | os.O_WRONLY))
@@ -121,10 +105,42 @@ class Database:
             except sqlite3.OperationalError as error:
                 if _is_damage(error):
                     raise
-        return self._open_with(path, "immutable=1", "NORMAL")
+        return self._open_with(path, _READ_ONLY, "NORMAL")
 
-    def _open_with(self, path: Path, options: str, locking: str) -> Contents:
-        connection = self._connection = _connect(path, options)
+    def was_deleted(self) -> bool:
+        """Whether the file that was opened is no longer at its path."""
+        try:
+            return self._file is not None and not os.path.samestat(
+                self._file[0].stat(), self._file[1]
+            )
+        except FileNotFoundError:
+            return True
+
+    def write(self, changes: Iterable[tuple[Key, RecordRow | DocumentRow | None]]) -> None:
+        """All or nothing. A key without a row is deleted."""
+        assert self._connection is not None
+        with self._connection as connection:
+            for key, row in changes:
+                if row is not None:
+                    statement = _ADD_RECORD if isinstance(row, RecordRow) else _PUT_DOCUMENT
+                    connection.execute(statement, (*row, _checksum(row)))
+                elif isinstance(key, str):
+                    connection.execute("DELETE FROM records WHERE id = ?", (key,))
+                else:
+                    connection.execute("DELETE FROM documents WHERE scope = ? AND name = ?", key)
+
+    def close(self) -> None:
+        self._disconnect()
+        self._file = None
+
+    def _disconnect(self) -> None:
+        self.is_writable = False
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def _open_with(self, path: Path, options: str, locking: str) -> sqlite3.Connection:
+        connection = _connect(path, options)
         try:
             connection.execute(f"PRAGMA locking_mode = {locking}")
             is_new = _version(connection, path) == 0
@@ -133,37 +149,25 @@ class Database:
             connection.execute("PRAGMA synchronous = NORMAL")
             if is_new:
                 connection.executescript(_SCHEMA)
-            return Contents(
-                [RecordRow(*row) for row in self._sound_rows(connection, "records")],
-                [DocumentRow(*row) for row in self._sound_rows(connection, "documents")],
-            )
+            self._file = path, path.stat()
         except BaseException:
-            self.close()
+            connection.close()
             raise
+        self._connection, self.is_writable = connection, options != _READ_ONLY
+        return connection
 
-    def _sound_rows(self, connection: sqlite3.Connection, table: str) -> Iterator[sqlite3.Row]:
-        damaged = []
-        for row in connection.execute(f"SELECT rowid, * FROM {table} ORDER BY rowid"):
-            if _checksum(row[1:-1]) == row[-1]:
-                yield row[1:-1]
-            else:
-                damaged.append((row[0],))
-        if damaged:
-            log.warning("dropped %d %s that fail their checksum", len(damaged), table)
-            self._write(f"DELETE FROM {table} WHERE rowid = ?", damaged)
 
-    def _write(self, statement: str, rows: Iterable[tuple[object, ...]]) -> None:
-        if self._connection is None:
-            return
-        try:
-            with self._connection:
-                self._connection.executemany(statement, rows)
-        except sqlite3.Error as error:
-            if not self._failing:
-                log.warning("cannot write records, so a restart will lose new ones: %s", error)
-            self._failing = True
+def _sound_rows(connection: sqlite3.Connection, table: str) -> Iterator[sqlite3.Row]:
+    damaged = []
+    for row in connection.execute(f"SELECT rowid, * FROM {table} ORDER BY rowid"):
+        if _checksum(row[1:-1]) == row[-1]:
+            yield row[1:-1]
         else:
-            self._failing = False
+            damaged.append((row[0],))
+    if damaged:
+        log.warning("dropped %d %s that fail their checksum", len(damaged), table)
+        with suppress(sqlite3.OperationalError), connection:
+            connection.executemany(f"DELETE FROM {table} WHERE rowid = ?", damaged)
 
 
 class RowCounts(NamedTuple):

@@ -1,10 +1,11 @@
 """Named byte strings, such as stored responses, under a size bound."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from strata._core import Forest
-from strata.store.records.database import Database, DocumentRow
+from strata.store.records.database import DocumentRow, Key
 
 log = logging.getLogger(__name__)
 
@@ -19,31 +20,35 @@ class _Held:
 
 
 class Documents:
-    """The caller locks."""
+    """The caller locks. `note` hears of each change, and whether it is a new document."""
 
-    def __init__(self, database: Database, rows: list[DocumentRow], bound_bytes: int) -> None:
-        self._database = database
+    def __init__(self, note: Callable[[Key, bool], None], bound_bytes: int) -> None:
+        self._note = note
         self._bound_bytes = bound_bytes
         self._order = Forest()
         self._by_name: dict[tuple[bytes, str], _Held] = {}
         self._by_key: dict[int, _Held] = {}
-        for row in rows:
-            self._hold(row)
-        self._shrink()
+
+    def keys(self) -> list[Key]:
+        return list(self._by_name)
+
+    def row(self, key: tuple[bytes, str]) -> DocumentRow | None:
+        held = self._by_name.get(key)
+        return held.row if held else None
 
     def put(self, row: DocumentRow) -> None:
         held = self._by_name.get((row.scope, row.name))
         if held is None:
-            self._hold(row)
-            self._database.put_document(row)
+            self.hold(row)
+            self._note((row.scope, row.name), True)
         else:
             self._order.touch(held.key)
             if held.row.body != row.body:
                 # It keeps its first parent, which rules out cycles.
                 held.row = held.row._replace(body=row.body)
                 self._order.resize(held.key, len(row.body) + _OVERHEAD_BYTES)
-                self._database.put_document(held.row)
-        self._shrink()
+                self._note((row.scope, row.name), False)
+        self.shrink()
 
     def get(self, scope: bytes, name: str) -> bytes | None:
         held = self._by_name.get((scope, name))
@@ -64,14 +69,15 @@ class Documents:
     def _remove(self, held: _Held) -> None:
         del self._by_name[held.row.scope, held.row.name], self._by_key[held.key]
         self._order.remove(held.key)
-        self._database.delete_document(held.row.scope, held.row.name)
+        self._note((held.row.scope, held.row.name), False)
 
-    def _hold(self, row: DocumentRow) -> None:
+    def hold(self, row: DocumentRow) -> None:
+        """One that the database has."""
         parent = None if row.parent is None else self._by_name.get((row.scope, row.parent))
         key = self._order.insert(parent.key if parent else None, len(row.body) + _OVERHEAD_BYTES)
         self._by_key[key] = self._by_name[row.scope, row.name] = _Held(key, row)
 
-    def _shrink(self) -> None:
+    def shrink(self) -> None:
         evicted = 0
         while self._order.size_bytes() > self._bound_bytes:
             key = self._order.oldest_leaf()

@@ -3,46 +3,50 @@
 import json
 import logging
 import threading
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
 from strata._core import Record, RecordIndex
 from strata.errors import StartupError
 from strata.settings import MIB, Settings
-from strata.store.folders import DATABASE_FILE, FolderLock, make_private_folder
-from strata.store.records.database import Contents, Database, DocumentRow, RecordRow
+from strata.store.folders import FolderLock, lock_cache_folder
+from strata.store.records.database import DocumentRow, Key, RecordRow
 from strata.store.records.documents import Documents
+from strata.store.records.journal import Journal
 from strata.tokens import Tokens, packed
 
 log = logging.getLogger(__name__)
 
 RECORDS_BOUND_BYTES = 256 * MIB
 DOCUMENTS_BOUND_BYTES = 128 * MIB
+RETRY_SECONDS = 1.0
 
 
 class RecordStore:
     """Thread-safe. It holds the cache folder's lock, so that one server has the folder."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, folder: FolderLock | None = None) -> None:
+        """`folder` is the cache folder's lock, if that has been taken already."""
         self._lock = threading.Lock()
         self._index = RecordIndex()
-        self._database = Database()
-        self._folder_lock = _lock_folder(settings.cache_dir) if settings.cache_disk_mib else None
-        contents = Contents()
-        if self._folder_lock is not None:
-            try:
-                contents = self._database.open(settings.cache_dir / DATABASE_FILE)
-            except StartupError:
-                self.close()
-                raise
-        orphans = [row.id for row in contents.records if not self._insert(row)]
-        if orphans:
-            log.warning("dropped %d records whose earlier turns are lost", len(orphans))
-            self._database.delete_records(orphans)
-        self._shrink()
-        self._documents = Documents(self._database, contents.documents, DOCUMENTS_BOUND_BYTES)
+        self._documents = Documents(self._note, DOCUMENTS_BOUND_BYTES)
+        self._journal: Journal | None = None
+        self._retry: threading.Timer | None = None
+        if not settings.cache_disk_mib:
+            return
+        if not (folder := folder or lock_cache_folder(settings.cache_dir)):
+            log.warning(
+                "cannot make %s: records will last only as long as this process", settings.cache_dir
+            )
+            return
+        self._journal = Journal(folder, self._row_of, self._keys)
+        try:
+            self._load(self._journal)
+        except StartupError:
+            self.close()
+            raise
 
     def add(
         self,
@@ -60,13 +64,13 @@ class RecordStore:
         Records are immutable: a second one with the same id is ignored.
         """
         tokens = packed(tokens)
-        with self._lock:
+        with self._changing():
             shared = 0 if parent is None else self._index.shared_with(parent, tokens)
             own = tokens[shared:].astype("<i4").tobytes()
             names = json.dumps(list(aliases))
             row = RecordRow(id, scope, history, parent, shared, own, names, payload)
             if self._insert(row):
-                self._database.add_record(row)
+                self._note(id, True)
                 self._shrink()
 
     def under(self, history: bytes) -> list[Record]:
@@ -83,14 +87,14 @@ class RecordStore:
                 # A client's name with a lone surrogate, which no record has.
                 return None
 
-    def tokens(self, id: str) -> Tokens | None:
-        """The record's whole sequence. This counts as a use of it and of its ancestors."""
+    def tokens(self, id: str, start: int = 0) -> Tokens | None:
+        """The record's sequence from `start` on. It counts as a use of it and its ancestors."""
         with self._lock:
-            return self._index.tokens(id)
+            return self._index.tokens(id, start)
 
     def put_document(self, scope: bytes, name: str, body: bytes, parent: str | None = None) -> None:
         """Add a document, or replace its body. A parent is not evicted before its children."""
-        with self._lock:
+        with self._changing():
             self._documents.put(DocumentRow(scope, name, parent, body))
 
     def document(self, scope: bytes, name: str) -> bytes | None:
@@ -99,14 +103,62 @@ class RecordStore:
 
     def delete_document(self, scope: bytes, name: str) -> bool:
         """Each ancestor that is left without children goes too."""
-        with self._lock:
+        with self._changing():
             return self._documents.delete(scope, name)
 
     def close(self) -> None:
         with self._lock:
-            self._database.close()
-            if self._folder_lock is not None:
-                self._folder_lock.release()
+            if self._retry:
+                self._retry.cancel()
+            if self._journal:
+                self._journal.close()
+            self._journal = None
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """What changes inside is written at the end. What cannot be is tried again later."""
+        with self._lock:
+            yield
+            if self._journal:
+                self._journal.flush()
+            if self._journal and self._journal.is_behind and not self._retry:
+                self._retry = threading.Timer(RETRY_SECONDS, self._try_again)
+                self._retry.daemon = True
+                self._retry.start()
+
+    def _try_again(self) -> None:
+        with self._changing():
+            self._retry = None
+
+    def _load(self, journal: Journal) -> None:
+        orphans = []
+        with self._changing():
+            for row in journal.rows():
+                if isinstance(row, DocumentRow):
+                    self._documents.hold(row)
+                elif not self._insert(row):
+                    orphans.append(row.id)
+                    self._note(row.id, False)
+            if orphans:
+                log.warning("dropped %d records whose earlier turns are lost", len(orphans))
+            self._shrink()
+            self._documents.shrink()
+
+    def _note(self, key: Key, is_new: bool) -> None:
+        if self._journal:
+            self._journal.note(key, is_new)
+
+    def _keys(self) -> list[Key]:
+        return [*self._index.ids(), *self._documents.keys()]
+
+    def _row_of(self, key: Key) -> RecordRow | DocumentRow | None:
+        if not isinstance(key, str):
+            return self._documents.row(key)
+        if (found := self._index.export(key)) is None:
+            return None
+        scope, history, parent, shared, own, aliases, payload = found
+        tokens = own.astype("<i4").tobytes()
+        return RecordRow(key, scope, history, parent, shared, tokens, json.dumps(aliases), payload)
 
     def _insert(self, row: RecordRow) -> bool:
         own, aliases = packed(np.frombuffer(row.tokens, "<i4")), json.loads(row.aliases)
@@ -121,18 +173,5 @@ class RecordStore:
                 "those turns will be rendered from the client's copy",
                 len(evicted),
             )
-            self._database.delete_records(evicted)
-
-
-def _lock_folder(path: Path) -> FolderLock | None:
-    try:
-        make_private_folder(path)
-        return FolderLock(path)
-    except BlockingIOError:
-        raise StartupError(
-            f"another Strata server is using {path}: "
-            "give this one its own --cache-dir, or --cache-disk 0"
-        ) from None
-    except OSError as error:
-        log.warning("records will last only as long as this process: %s", error)
-        return None
+            for id in evicted:
+                self._note(id, False)

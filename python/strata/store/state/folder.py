@@ -102,6 +102,7 @@ class StateFolder:
         # Every time, since the user may delete the cache under a running server.
         for folder in (self.path.parent.parent, self.path.parent, self.path):
             make_private_folder(folder)
+        self._lock.renew()
         if not model_of(self.path):
             with open(_label_of(self.path), "wb", opener=open_private) as label:
                 label.write(os.fsencode(self._model))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strata._core import Budget, StateIndex
+from strata.store.state.fetcher import Fetched
 from strata.store.state.file import NAME_BYTES, Header
 from strata.store.state.folder import StateFolder
 from strata.store.state.values import Body, Layout
@@ -56,13 +57,16 @@ class Holdings:
         self.entries[item].body = body
         self.index.set_ram_bytes(item, body.size_bytes)
 
-    def read(self, item: int) -> Body | None:
+    def read(self, item: int, fetched: Fetched) -> Body | None:
         """The item's bytes. If its file fails, the item is dropped."""
         entry = self.entries[item]
         if entry.body is not None or self.folder is None:
             return entry.body
         try:
-            return self.folder.read(entry.name)
+            body = fetched.get(entry.name) or self.folder.read(entry.name)
+            if isinstance(body, OSError):
+                raise body
+            return body
         except OSError as error:
             log.warning("dropped the state file %s: %s", entry.name.hex(), error)
             self.drop(item)

@@ -18,6 +18,7 @@ from strata._core import Budget
 from strata.monitor.stats import StoreStats
 from strata.settings import MIB, Settings
 from strata.store.state.budgets import Budgets
+from strata.store.state.fetcher import Fetcher
 from strata.store.state.folder import StateFolder
 from strata.store.state.holdings import Holdings
 from strata.store.state.values import (
@@ -59,6 +60,7 @@ class StateStore:
         self._held = Holdings(layout, folder, settings.cache_disk_mib * MIB if folder else 0)
         self._index = self._held.index
         self._writer = Writer(self._held, folder, self._lock, self._publish) if folder else None
+        self._fetcher = Fetcher(folder) if folder else None
         self._budgets = Budgets(self._held, self._writer, settings)
         with self._lock:
             self._budgets.cap_checkpoints()
@@ -70,6 +72,18 @@ class StateStore:
             item = found.checkpoint
             has_logits = item is not None and self._held.entries[item].has_logits
             return Match(found.held_tokens, found.position, has_logits)
+
+    def fetch(
+        self, scope: bytes, tokens: Tokens, position: int, start: int, arrived: Callable[[], None]
+    ) -> bool:
+        """Whether `load` would read no file. If not, `arrived` says when to ask again."""
+        tokens = packed(tokens[:position])
+        with self._lock:
+            items = [span.segment for span in self._index.spans(scope, tokens, start)]
+            checkpoint = self._checkpoint_at(scope, tokens)
+            entries = (self._held.entries[i] for i in (*items, checkpoint) if i is not None)
+            names = [entry.name for entry in entries if entry.body is None]
+        return not names or self._fetcher is None or self._fetcher.has(names, arrived)
 
     def load(self, scope: bytes, tokens: Tokens, position: int, start: int = 0) -> Restore | None:
         """The state of `tokens[:position]`, with segments from `start` on.
@@ -132,12 +146,13 @@ class StateStore:
                 self._index.mark(item, kind.value)
             return item is not None
 
-    def discard(self, scope: bytes, tokens: Tokens, position: int) -> None:
-        """Drop what `load` gave. Any part may be at fault, so the whole path goes."""
+    def discard(self, scope: bytes, tokens: Tokens, position: int, *, is_segment: bool) -> None:
+        """Drop the checkpoint at `position`, or the segment that ends there, and what needs it."""
         tokens = packed(tokens[:position])
         with self._lock:
-            spans = self._index.spans(scope, tokens, 0)
-            item = spans[0].segment if spans else self._checkpoint_at(scope, tokens)
+            item = None if is_segment else self._checkpoint_at(scope, tokens)
+            if item is None and (spans := self._index.spans(scope, tokens, position - 1)):
+                item = spans[-1].segment
             if item is not None:
                 self._held.drop(item)
                 self._publish()
@@ -154,6 +169,9 @@ class StateStore:
 
     def idle(self) -> None:
         """Start to write what should outlive a restart."""
+        if self._fetcher is not None:
+            # For a request that was cancelled meanwhile.
+            self._fetcher.take()
         if self._writer is not None:
             with self._lock:
                 self._writer.plan(self._index.unsaved(), sweep=True)
@@ -178,6 +196,8 @@ class StateStore:
             self._writer.wait()
             self._writer.stop()
         self._writer.join()
+        if self._fetcher is not None:
+            self._fetcher.close()
         self._held.folder.close()
 
     def stats(self) -> StoreStats:
@@ -193,9 +213,11 @@ class StateStore:
     ) -> Restore | None:
         spans = self._index.spans(scope, tokens, start)
         items = [span.segment for span in spans] + ([] if checkpoint is None else [checkpoint])
+        is_on_disk = any(self._held.entries[item].body is None for item in items)
+        fetched = self._fetcher.take() if self._fetcher and is_on_disk else {}
         bodies = {}
         for item in items:
-            if (body := self._held.read(item)) is None:
+            if (body := self._held.read(item, fetched)) is None:
                 return None
             bodies[item] = body
         if items:

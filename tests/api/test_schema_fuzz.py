@@ -1,0 +1,142 @@
+"""No schema gives a crash or a 500. `STRATA_FUZZ_ROUNDS` makes the run longer."""
+
+import os
+import random
+
+import pytest
+
+from strata.dialects.grammar import size
+from tests.api.past_limits import chain
+from tests.api.wire import PATHS, body, post
+from tests.support.assets import scripted
+from tests.support.server import serve
+from tests.template.rig import serve_template
+
+ROUNDS = int(os.environ.get("STRATA_FUZZ_ROUNDS", "60"))
+# One for each syntax of arguments.
+TEMPLATES = [
+    "Qwen3.5-4B",
+    "Qwen-Qwen3-0.6B",
+    "google-gemma-4-31B-it",
+    "LFM2.5-8B-A1B",
+    "MiniMax-M3",
+]
+TYPES = ["string", "integer", "number", "boolean", "null", "array", "object", "text"]
+SCALARS = [
+    0,
+    1,
+    -1,
+    2**63,
+    -(2**63),
+    10**40,
+    1e308,
+    0.1,
+    1e-300,
+    True,
+    False,
+    None,
+    "",
+    "a",
+    'é\n"\\',
+]
+NAMES = ["a", "b", "", "a b", "é", "<|im_end|>", "</parameter>", '"', "$ref", "item", "x" * 300]
+REFERENCES = ["#", "#/$defs/a", "#/$defs/b", "#/properties/a", "#/nowhere", "#a", "other.json", ""]
+PATTERNS = [
+    "^a+$",
+    "(",
+    "[",
+    "a{99999}",
+    "(a*)*b",
+    "a.{20}$",
+    r"\b\1",
+    "(?=x)",
+    "^$",
+    "[^\\s\\S]",
+    "/",
+]
+BOUNDS = ["minimum", "maximum", "exclusiveMinimum", "multipleOf", "minLength", "maxLength"]
+BOUNDS += ["minItems", "maxItems", "minProperties", "maxProperties", "uniqueItems", "nullable"]
+
+
+def random_schema(rng, depth=0):
+    if rng.random() < 0.05 * depth:
+        return rng.choice([True, False, {}, [], 3])
+
+    def inner():
+        return random_schema(rng, depth + 1)
+
+    def some(make):
+        return [make() for _ in range(rng.randint(0, 3))]
+
+    plain = [
+        lambda: {"type": rng.choice(TYPES)},
+        lambda: {"type": rng.sample(TYPES, 2)},
+        lambda: {"$ref": rng.choice(REFERENCES)},
+        lambda: {rng.choice(BOUNDS): rng.choice([*SCALARS, 3, 100_000])},
+        lambda: {"enum": some(lambda: rng.choice([*SCALARS, [1], {"a": 1}]))},
+        lambda: {"const": rng.choice([*SCALARS, *NAMES, "x" * 4000])},
+        lambda: {"type": "string", "pattern": rng.choice(PATTERNS)},
+        lambda: {"format": rng.choice(["date", "uri", "email", "other"])},
+        lambda: {"required": rng.sample(NAMES, 2)},
+        lambda: {rng.choice(["type", "properties", "items", "$ref", "$id"]): rng.choice(SCALARS)},
+    ]
+    nested = [
+        lambda: {"type": "object", "properties": {n: inner() for n in rng.sample(NAMES, 3)}},
+        lambda: {"type": "array", rng.choice(["items", "prefixItems", "contains"]): inner()},
+        lambda: {rng.choice(["anyOf", "oneOf", "allOf", "prefixItems"]): some(inner)},
+        lambda: {rng.choice(["additionalProperties", "not", "if", "propertyNames"]): inner()},
+        lambda: {"patternProperties": {rng.choice(PATTERNS): inner()}},
+        lambda: {"$defs": {"a": inner(), "b": inner()}},
+    ]
+    parts = rng.choices(plain + nested * 2 * (depth < 3), k=rng.randint(1, 3))
+    parts += nested[:1] * (depth == 0 and rng.random() < 0.7)
+    return {key: value for part in parts for key, value in part().items()}
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_any_schema_is_served_or_refused(template):
+    rng, statuses = random.Random(template), []
+    with serve_template(template) as server:
+        for seed in range(ROUNDS):
+            schema, strict = random_schema(rng), rng.random() < 0.5
+            function = {"name": "f", "parameters": schema, "strict": strict}
+            format = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
+            fields = rng.choice(
+                [{"tools": [{"function": function}], "tool_choice": "required"}] * 2
+                + [{"response_format": format}]
+            )
+            fields |= {"max_tokens": 40, "seed": seed, "reasoning_budget_tokens": 0}
+            response = server.http.post(PATHS["chat"], json=body("chat", **fields))
+            assert response.status_code in (200, 400), (fields, response.text)
+            statuses.append(response.status_code)
+    assert statuses.count(200) > ROUNDS / 3
+
+
+def lists_of(*numbers):
+    return {"anyOf": [{"type": "array", "items": {"$ref": f"#/$defs/d{n % 30}"}} for n in numbers]}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        chain(size.MAX_DEPTH - 2, lambda next: next),
+        {"$ref": "#/$defs/d0", "$defs": {f"d{n}": lists_of(n + 1, n + 7) for n in range(30)}},
+        {"type": "object", "properties": {f"p{n}": {} for n in range(size.MAX_PROPERTIES)}},
+        {"const": "x" * size.MAX_CONSTANT_CHARS},
+    ],
+    ids=["deep", "recursive", "wide", "long"],
+)
+def test_a_schema_just_within_the_limits_is_served(schema):
+    format = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
+    with serve(scripted(width=128)) as server:
+        request = body("chat", response_format=format, max_tokens=30, enable_thinking=False)
+        assert post(server, "chat", request)["choices"][0]["message"]["content"].strip()
+
+
+def test_a_schema_that_is_itself_is_refused_before_the_stream_if_it_is_strict(server):
+    for strict, status in ((True, 400), (False, 200)):
+        format = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#"}, "strict": strict}}
+        request = body("chat", response_format=format, max_tokens=30, stream=True)
+        response = server.http.post(PATHS["chat"], json=request)
+        assert response.status_code == status
+        assert ("itself" in response.text, '"error"' in response.text) == (strict, strict)

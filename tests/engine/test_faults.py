@@ -1,0 +1,130 @@
+"""One job's size, its disk and its faults are its own."""
+
+import threading
+
+import pytest
+
+from strata.engine.checkpoints import CheckpointPolicy
+from strata.engine.memory import Memory
+from strata.errors import EngineError
+from strata.llama.context import Context
+from strata.store import Pin
+from strata.store.state.folder import StateFolder
+from tests.engine.rig import PATIENCE_SECONDS, Client, join, words
+
+MEMORIES = ("hybrid", "attention", "sliding")
+
+
+def noting(events, name):
+    class Noting(Client):
+        def started(self, reuse):
+            events.append(f"{name} starts")
+            super().started(reuse)
+
+        def ended(self, error):
+            events.append(f"{name} ends")
+            super().ended(error)
+
+    return Noting
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_what_fits_goes_first_and_the_large_job_loses_nothing_by_it(start, memory):
+    rig, events = start(memory, ctx_size=512), []
+    jobs = {"long": (20, 30), "large": (480, 2), "hello": (5, 2), "longer": (20, 60)}
+    with rig.together():
+        clients = [
+            rig.submit(words(prompt, seed), words(reply, 9), driver=noting(events, name))
+            for seed, (name, (prompt, reply)) in enumerate(jobs.items(), 1)
+        ]
+    assert events[3:] == ["hello ends", "long ends", "large starts", "large ends", "longer ends"]
+    assert sum(client.lost_tokens for client in clients) == 0
+    rig.assert_exact(*clients)
+
+
+def test_a_reply_goes_on_while_another_jobs_state_is_read_from_disk(start, tmp_path, monkeypatch):
+    settings = {"cache_dir": tmp_path, "cache_disk_mib": 64}
+    before = start(**settings)
+    first = before.ask(words(200, 1), words(2, 9))
+    before.engine.close()
+    rig, read, released = start(**settings), StateFolder.read, threading.Event()
+    monkeypatch.setattr(StateFolder, "read", lambda *args: (released.wait(), read(*args))[1])
+    restored = rig.submit(join(first.tokens, words(5, 2)))
+    other = rig.submit(words(20, 3), words(5, 9))
+    try:
+        assert other.done.wait(PATIENCE_SECONDS) and restored.reuse is None
+    finally:
+        released.set()
+    rig.wait()
+    assert restored.read == 5
+    rig.assert_exact(restored, other)
+
+
+def two_conversations(rig):
+    """They share a system text, and neither is live afterwards."""
+    prompts = [join(words(100, 1), words(60, seed)) for seed in (2, 3)]
+    clients = [rig.ask(prompt, words(2, 9), system_end=100) for prompt in prompts]
+    rig.ask(words(20, 4))
+    return clients
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_a_restore_that_is_refused_once_loses_nothing(start, memory, monkeypatch):
+    rig = start(memory)
+    first, _ = two_conversations(rig)
+
+    def refuse_once(*_arguments):
+        monkeypatch.setattr(Memory, "restore", restore)
+        raise EngineError("refused")
+
+    restore = Memory.restore
+    monkeypatch.setattr(Memory, "restore", refuse_once)
+    assert rig.ask(join(first.tokens, words(5, 5))).read == 5
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_state_that_is_refused_goes_alone(start, memory):
+    rig = start(memory)
+    spared, damaged = two_conversations(rig)
+    restore = rig.engine._store.load(damaged.job.scope, damaged.tokens, len(damaged.tokens))
+    restore.segments[-1].blob[:16] = 255
+    again = rig.ask(join(damaged.tokens, words(5, 5)))
+    assert 100 <= again.reuse.cached_tokens < len(damaged.tokens)
+    assert rig.ask(join(spared.tokens, words(5, 5))).read == 5
+    rig.assert_exact(again)
+
+
+@pytest.mark.parametrize("memory", MEMORIES)
+def test_a_move_that_fails_costs_one_job_a_read(start, memory, monkeypatch):
+    rig, failures = start(memory), []
+
+    def fail(memory, sequence):
+        failures.append(Context.remove(memory.context, sequence))
+        raise EngineError("refused")
+
+    monkeypatch.setattr(Memory, "reload", fail)
+    with rig.together():
+        rig.submit(words(1000, 1), words(2, 9))
+        later = []
+        rig.at_batch(3, lambda: later.extend(rig.submit(words(50, s), words(9, 9)) for s in (2, 3)))
+    assert failures
+    rig.assert_exact(*later)
+
+
+def test_no_pin_outlives_a_fault(start, monkeypatch):
+    rig, pins, make = start(), set(), Pin.__init__
+
+    def counted(pin, release):
+        pins.add(pin)
+        make(pin, lambda: (pins.discard(pin), release()))
+
+    done = CheckpointPolicy.take_due
+
+    def fail_at_the_end(policy, sequence, *rest):
+        return done(policy, sequence, *rest) if len(sequence.tokens) < 20 else 1 / 0
+
+    monkeypatch.setattr(Pin, "__init__", counted)
+    monkeypatch.setattr(CheckpointPolicy, "take_due", fail_at_the_end)
+    client = rig.submit(words(20, 2))
+    rig.wait()
+    assert (client.error, pins) == (None, set())
