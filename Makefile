@@ -16,7 +16,7 @@ run: .venv/installed
 
 test: .venv/installed-dev
 	cargo test --quiet
-	$(BIN)/pytest -n $(JOBS) --dist loadscope $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadscope --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

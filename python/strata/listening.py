@@ -1,9 +1,13 @@
 """The listening socket."""
 
+import errno
 import socket
+import time
 from ipaddress import ip_address
+from typing import Any
 
 from strata.errors import StartupError
+from strata.signals import DYING_SECONDS
 
 
 def bind(host: str, port: int, *, loopback_only: bool = True) -> socket.socket:
@@ -23,7 +27,7 @@ def bind(host: str, port: int, *, loopback_only: bool = True) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         # Accepted connections inherit this. Without it a small frame waits 40 ms for an ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        listener.bind(address)
+        _bind_patiently(listener, address)
         listener.listen()
     except OSError as error:
         listener.close()
@@ -31,6 +35,17 @@ def bind(host: str, port: int, *, loopback_only: bool = True) -> socket.socket:
             f"cannot listen on {host} port {port}: {error.strerror}; see --host and --port"
         ) from error
     return listener
+
+
+def _bind_patiently(listener: socket.socket, address: Any) -> None:
+    deadline = time.monotonic() + DYING_SECONDS
+    while True:
+        try:
+            return listener.bind(address)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
 
 
 def url_of(listener: socket.socket) -> str:

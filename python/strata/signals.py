@@ -5,6 +5,8 @@ from collections.abc import Callable
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# A server that was just killed holds its port and its folder until its memory has been freed.
+DYING_SECONDS = 3
 
 
 def on_stop_signals(handler: Callable[[int, FrameType | None], object]) -> None:

@@ -1,5 +1,6 @@
 """Send a server input past each limit. A process of its own, since it caps its memory and CPU."""
 
+import gc
 import json
 import resource
 import sys
@@ -12,13 +13,13 @@ from tests.support.protocols import CHAT, RESPONSES, Call, Result, Turn, user
 from tests.support.server import serve
 
 SPARE_MEMORY_BYTES = 512 * MIB
-SPARE_CPU_SECONDS = 30
+SPARE_CPU_SECONDS = 60
 
 
-def chain(length, link):
+def chain(length, link, base="", last=None):
     """Each definition refers to the next."""
-    links = {f"d{n}": link({"$ref": f"#/$defs/d{n + 1}"}) for n in range(length)}
-    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+    links = {f"d{n}": link({"$ref": f"{base}#/$defs/d{n + 1}"}) for n in range(length)}
+    return {"$ref": f"{base}#/$defs/d0", "$defs": links | {f"d{length}": last or {"type": "null"}}}
 
 
 ANCHORS = {f"d{n}": {"$anchor": f"a{n}", "$ref": f"#a{n + 1}"} for n in range(1200)}
@@ -26,6 +27,9 @@ SCHEMAS = [
     (chain(1200, lambda next: next), "deeper"),
     (chain(1200, lambda next: {"type": "object", "properties": {"a": next}}), "deeper"),
     (chain(40, lambda next: {"allOf": [next, next]}), "expanded"),
+    (chain(40, lambda next: {"allOf": [next, next]}, last={"items": {"$ref": "#"}}), "expanded"),
+    (chain(1200, lambda next: next, "json-schema:///"), "URLs"),
+    (chain(1200, lambda next: next, "urn:example:s") | {"$id": "urn:example:s"}, "URLs"),
     ({"$ref": "#a0", "$defs": ANCHORS}, "anchors"),
     ({"properties": {f"p{n}": {"type": "null"} for n in range(3000)}}, "properties"),
     ({"const": "x" * 200_000}, "constant"),
@@ -73,6 +77,10 @@ def cases(protocol):
         yield json.dumps(wire).encode(), 400, "arguments"
     for schema, words in SCHEMAS:
         yield encoded(json_schema=schema), 400, words
+        strict = tool(protocol, "f", {"type": "object"} | schema)
+        (strict.get("function") or strict)["strict"] = True
+        # Where the tool's text overflows the context, that is found first.
+        yield encoded(tools=[strict]), 400, words if len(json.dumps(schema)) < 3000 else ""
     rules = "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(3000))
     yield encoded(grammar=f'root ::= r0\n{rules}r3000 ::= "a"'), 400, "grammar"
 
@@ -89,11 +97,14 @@ def cap_resources():
 def main(model):
     with serve(model, ctx_size=2048) as server:
         cap_resources()
+        gc.freeze()
         for protocol, path in PATHS.items():
             for content, status, words in cases(protocol):
                 response = server.http.post(path, content=content)
                 assert response.status_code == status, (path, words, response.text)
                 assert words in response.json()["error"]["message"], (path, response.text)
+                # httpx keeps what it has sent in a cycle.
+                gc.collect()
             assert server.http.post(path, json=body(protocol)).status_code == 200
 
 

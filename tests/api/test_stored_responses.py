@@ -115,3 +115,10 @@ def test_item_references_stand_for_stored_output(server, first):
     assert_floor(server, next_round(server, first, input=items, **setup))
     salted = result_for(first, input=items, cache_salt="other", **setup)
     assert "not found" in server.http.post(PATHS["responses"], json=salted).text
+
+
+def test_a_schema_with_a_huge_number_is_stored(server):
+    schema = {"properties": {"n": {"type": "integer", "maximum": 2**64 + 384}}}
+    tools = [{"type": "function", "name": "count", "parameters": schema}]
+    response = post(server, "responses", body("responses", tools=tools, max_output_tokens=16))
+    assert server.http.get(f"/v1/responses/{response['id']}").json()["tools"] == response["tools"]

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 import httpx
 import pytest
 
+from strata.api.responses import archive
 from strata.engine import Engine
 from strata.pacing import pace
 from strata.prompt import PromptBuilder
@@ -216,3 +217,46 @@ def test_a_dead_engine_fails_its_requests_and_the_health_check(monkeypatch):
 
 async def _exits(server):
     return server.should_exit
+
+
+def test_spaces_that_might_fit_by_their_length_are_never_tokenized_whole(monkeypatch):
+    with serve(scripted(), ctx_size=16384) as server:
+        vocabulary, sizes = server.vocabulary, []
+        real = vocabulary.tokenize
+        monkeypatch.setattr(
+            vocabulary, "tokenize", lambda text, **kw: sizes.append(len(text)) or real(text, **kw)
+        )
+        text = f"a{' ' * 16000 * vocabulary.longest_token_bytes}a"
+        response = server.http.post(PATHS["chat"], json=body("chat", text))
+        assert response.json()["error"]["code"] == "context_length_exceeded"
+        assert max(sizes) < len(text) / 10
+
+
+def test_the_histories_of_stored_responses_are_bounded_in_bytes(monkeypatch):
+    monkeypatch.setattr(archive, "_REMEMBERED_BYTES", 100_000)
+    kept = []
+    real = archive.Archive._remember
+
+    def remember(self, key, history):
+        real(self, key, history)
+        kept.append(len(self._recent))
+
+    monkeypatch.setattr(archive.Archive, "_remember", remember)
+    with serve(scripted()) as server:
+        for _ in range(6):
+            post(server, "responses", body("responses", f"a{' ' * 10_000}a", max_output_tokens=16))
+    assert max(kept) == 2
+
+
+def test_a_refused_request_is_freed_without_a_collection():
+    content = json.dumps(body("chat", "word " * MIB)).encode()
+    with serve(scripted()) as server:
+        gc.disable()
+        tracemalloc.start()
+        try:
+            for _ in range(8):
+                assert server.http.post(PATHS["chat"], content=content).status_code == 400
+            assert tracemalloc.get_traced_memory()[0] < 5 * len(content)
+        finally:
+            tracemalloc.stop()
+            gc.enable()

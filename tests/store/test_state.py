@@ -80,7 +80,7 @@ def test_discarded_state_is_not_offered_again(start, layout):
     engine = start(layout)
     tokens = text(1, 50)
     engine.save(tokens, CheckpointKind.REPLY_END)
-    engine.store.discard(SCOPE, tokens, 50, is_segment=True)
+    engine.store.discard(SCOPE, tokens, 50, is_segment=layout is not Layout.WHOLE)
     assert engine.store.match(SCOPE, tokens) == Match(0, 0, False)
     assert engine.store.stats().ram_bytes == 0
 

@@ -128,7 +128,8 @@ class Messages:
             tuple(Call(b["id"], b["name"], json.dumps(b["input"])) for b in uses),
             *((thinking[0]["thinking"], thinking[0]["signature"]) if thinking else ()),
         )
-        stop = {"tool_use": "calls", "max_tokens": "length"}.get(body["stop_reason"], "end")
+        cut = dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "length")
+        stop = {"tool_use": "calls", **cut}.get(body["stop_reason"], "end")
         usage = body["usage"]
         cached = usage["cache_read_input_tokens"]
         total = usage["input_tokens"] + cached + (usage.get("cache_creation_input_tokens") or 0)

@@ -95,6 +95,8 @@ def failure_response(http: Request[Any, Any, Any], error: Exception) -> Response
     if isinstance(error, ClientLeftError):
         return Response({}, status_code=_CLIENT_CLOSED_REQUEST)
     failure = failure_of(error)
+    # These hold the request's frames in a cycle, so its megabytes would wait for a collection.
+    error.__traceback__ = error.__context__ = error.__cause__ = None
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     # Other failures have their line already, and the page asks without a key until it has one.
     if failure.status < 500 and http.method == "POST":

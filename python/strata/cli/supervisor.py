@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import suppress
 from multiprocessing import Pipe
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -38,6 +39,8 @@ class Supervisor:
     ) -> None:
         self._options, self._listener, self._folder = options, listener, folder
         self._child: subprocess.Popen[bytes] | None = None
+        # The model as it was found, so that the next start serves the same one.
+        self._found: dict[str, str] = {}
         self._is_stopping = self._has_served = False
 
     def run(self) -> int:
@@ -59,6 +62,10 @@ class Supervisor:
                     f"{death}; giving up after {len(crashes)} crashes in {minutes} minutes"
                 )
             log.error("%s; starting it again", death)
+            # A device or the memory may need a moment, and a failed start counts as a crash.
+            again_at = now + (len(crashes) - 1) ** 2
+            while time.monotonic() < again_at and not self._is_stopping:
+                time.sleep(0.05)
         return 0
 
     def _serve_once(self) -> int:
@@ -66,22 +73,26 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         ours, theirs = Pipe()
         try:
+            handed = theirs.fileno(), self._listener.fileno(), *self._folder_descriptor()
             if self._is_stopping:
                 return 0
-            handed = theirs.fileno(), self._listener.fileno(), *self._folder_descriptor()
             command = [sys.executable, "-P", "-m", "strata.cli.worker", *map(str, handed)]
             # Or llama.cpp attaches a debugger to itself when it aborts, which can take minutes.
             environment = {"GGML_NO_BACKTRACE": "1", **os.environ}
             self._child = child = subprocess.Popen(command, pass_fds=handed, env=environment)
+            # The mask is this thread's alone, so a signal may have been taken by another.
+            if self._is_stopping:
+                child.terminate()
         finally:
             theirs.close()
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         with ours:
             with suppress(EOFError, OSError):
                 # Through a pipe, since they hold the API keys.
-                ours.send(self._options)
-                # The model as it was found, so that the next start serves the same one.
-                self._options |= ours.recv()
+                # A converted model goes with a cache folder that is deleted.
+                is_there = self._found and Path(self._found["model"]).exists()
+                ours.send(self._options | (self._found if is_there else {}))
+                self._found = ours.recv()
                 self._has_served = True
             return child.wait()
 

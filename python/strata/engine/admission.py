@@ -51,6 +51,7 @@ class Admission:
         has_slot = len(running) < self._parallel
         oldest = min((run.task.arrival for run in running), default=0)
         passed: list[Task] = []
+        fetched: Callable[[], None] | None = self._fetched
         for task in self.jobs if self.jobs or running else self.read_aheads:
             job, is_due = task.job, task.was_overtaken and task.arrival < oldest
             if not (has_slot or is_due):
@@ -61,11 +62,13 @@ class Admission:
             fits = has_slot and self._fits(task, start, running)
             if not (fits or is_due):
                 passed.append(task)
-            elif self._cache.fetch(job, task.tokens, start, self._fetched):
+            elif self._cache.fetch(job, task.tokens, start, fetched):
                 for earlier in passed:
                     earlier.was_overtaken = True
                 return Candidate(task, start, needs_room=not fits)
             else:
+                # Only the first in line fetches, or each could throw away what the other got.
+                fetched = None
                 passed.append(task)
         return None
 

@@ -80,7 +80,9 @@ class StateCache:
         is_at_tip = not base.sequence.busy and len(base.sequence.tokens) == position
         return base.tokens == position and (is_at_tip or not self.has_checkpoints)
 
-    def fetch(self, job: Job, tokens: Tokens, start: Start, arrived: Callable[[], None]) -> bool:
+    def fetch(
+        self, job: Job, tokens: Tokens, start: Start, arrived: Callable[[], None] | None
+    ) -> bool:
         """Whether `resume` need not wait for the disk. If it must, `arrived` says when to ask."""
         return not self._needs_store(tokens, start, not job.read_ahead) or self.store.fetch(
             job.scope, tokens, start.position, start.kept_tokens, arrived

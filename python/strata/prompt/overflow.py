@@ -11,9 +11,11 @@ from strata.request import Message
 from strata.template.escaping import PromptTokenizer
 from strata.tokens import Vocabulary
 
-# Far more than a token holds on average: past this, a text is only sampled before it is refused.
+# Far more than a token holds on average: past this, a text is first counted in pieces.
 _CHARS_PER_TOKEN = 16
-_SAMPLE_CHARS = 16_384
+_PIECE_CHARS = 16_384
+# What a cut can add to the count, by splitting a token or a placeholder.
+_SEAM_TOKENS = 16
 
 
 def refuse_unrendered(
@@ -51,12 +53,14 @@ def _refuse(
     count: Callable[[str], int],
     length: Callable[[str], int] = len,
 ) -> None:
-    sample_chars = max(max_tokens, 4096) * _CHARS_PER_TOKEN
-    if len(text) > sample_chars:
-        least_tokens = length(text) // vocabulary.longest_token_bytes
-        sample = text[: _SAMPLE_CHARS if least_tokens > max_tokens else sample_chars]
-        pace(len(sample))
-        if max(tokens := count(sample), least_tokens) > max_tokens:
-            estimate = tokens * length(text) // length(sample)
+    if len(text) <= max(max_tokens, 4096) * _CHARS_PER_TOKEN:
+        return
+    least_tokens, tokens = length(text) // vocabulary.longest_token_bytes, 0
+    for start in range(0, len(text), _PIECE_CHARS):
+        piece = text[start : start + _PIECE_CHARS]
+        pace(len(piece))
+        tokens += count(piece)
+        if max(tokens - _SEAM_TOKENS * (1 + start // _PIECE_CHARS), least_tokens) > max_tokens:
+            estimate = tokens * length(text) // length(text[: start + _PIECE_CHARS])
             raise ContextOverflowError(max(estimate, least_tokens), max_tokens)
-        pace(len(text))
+    pace(len(text))

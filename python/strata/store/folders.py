@@ -7,11 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from strata.errors import StartupError
+from strata.signals import DYING_SECONDS
 
 STATE_FOLDER = "state"
 DATABASE_FILE = "records.sqlite3"
-# A server that was killed a moment ago holds its lock until its memory has been freed.
-_PATIENCE_SECONDS = 2
 
 
 def make_private_folder(path: Path) -> None:
@@ -56,7 +55,7 @@ class FolderLock:
 
 def lock_cache_folder(path: Path) -> FolderLock | None:
     """None if the folder cannot be made."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + DYING_SECONDS
     while True:
         try:
             make_private_folder(path)

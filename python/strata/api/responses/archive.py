@@ -149,7 +149,7 @@ class Archive:
     def _remember(self, key: bytes, history: History) -> None:
         """Keep the newest histories whole, so that a round does not walk its chain."""
         # As objects it takes some times the room of its encoding.
-        size_bytes = 4 * len(msgspec.msgpack.encode(history))
+        size_bytes = 4 * len(msgspec.json.encode(history))
         if size_bytes <= _REMEMBERED_BYTES:
             with self._lock:
                 self._recent[key, history.response_id or ""] = history, size_bytes

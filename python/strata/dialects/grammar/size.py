@@ -1,6 +1,7 @@
 """Bounds on a schema that a reply is held to, checked before anything recurses into it."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ MAX_PROPERTIES = 500
 MAX_CONSTANT_CHARS = 4096
 
 _TOO_DEEP = f"with its references followed, it is nested deeper than {MAX_DEPTH} levels"
+_NO_POINTER = re.compile(r'"\$ref": "(?!#["/])')
 _SAME_VALUE = ("allOf", "anyOf", "oneOf")
 _INNER_VALUES = ("items", "prefixItems", "additionalItems", "additionalProperties")
 _NAMED_VALUES = ("properties", "patternProperties")
@@ -34,6 +36,8 @@ def check_size(root: Schema) -> None:
     sizes: dict[int, _Size] = {}
     recursive: set[int] = set()
     path: set[int] = set()
+    nodes: list[Schema] = []
+    parts: dict[int, int] = {}
 
     def measure(node: Schema) -> _Size:
         if id(node) in path or id(node) in recursive:
@@ -43,6 +47,7 @@ def check_size(root: Schema) -> None:
             if len(path) >= MAX_DEPTH:
                 raise TooLargeError(_TOO_DEEP)
             _check_node(node)
+            nodes.append(node)
             path.add(id(node))
             inner = [measure(child) for child in (*_same_value(node, root), *_inner_values(node))]
             path.remove(id(node))
@@ -50,16 +55,23 @@ def check_size(root: Schema) -> None:
             sizes[id(node)] = _Size(depth, 1 + sum(size.schemas for size in inner))
         return sizes[id(node)]
 
+    def merged(node: Schema) -> int:
+        """Recursion ends `measure` early, but what describes one value is always expanded."""
+        if id(node) not in parts:
+            parts[id(node)] = 1
+            parts[id(node)] += sum(map(merged, _same_value(node, root)))
+        return parts[id(node)]
+
     text = json.dumps(root)
     # These give references other targets, which are not followed here.
-    has_names = '"$anchor"' in text or text.count('"$id"') > ("$id" in root)
+    has_names = _NO_POINTER.search(text) or text.count('"$id"') > ("$id" in root)
     if has_names and text.count('"$ref"') > MAX_DEPTH // 2:
-        raise TooLargeError(f"it has anchors or ids, and over {MAX_DEPTH // 2} references")
+        raise TooLargeError(f"it has anchors, ids or URLs, and over {MAX_DEPTH // 2} references")
     size = measure(root)
     # Where schemas refer to each other, another way through them may pass every one.
     if size.depth > MAX_DEPTH or len(recursive) > 4 * MAX_DEPTH:
         raise TooLargeError(_TOO_DEEP)
-    if size.schemas > MAX_EXPANDED:
+    if max(size.schemas, *map(merged, reversed(nodes))) > MAX_EXPANDED:
         raise TooLargeError(f"with its references expanded, it has over {MAX_EXPANDED} parts")
 
 

@@ -17,14 +17,15 @@ class Fetcher:
         self._reader = ThreadPoolExecutor(1, "strata-fetch")
         self._fetch: Future[Fetched] | None = None
 
-    def has(self, names: Collection[bytes], arrived: Callable[[], None]) -> bool:
-        """If not, they are fetched unless other files are. `arrived` hears when that is over."""
+    def has(self, names: Collection[bytes], arrived: Callable[[], None] | None) -> bool:
+        """If not, and there is an `arrived` to tell, they are fetched unless other files are."""
         if self._fetch and not self._fetch.done():
             return False
         if self._fetch and self._fetch.result().keys() >= set(names):
             return True
-        self._fetch = self._reader.submit(self._read, names)
-        self._fetch.add_done_callback(lambda _: arrived())
+        if arrived:
+            self._fetch = self._reader.submit(self._read, names)
+            self._fetch.add_done_callback(lambda _: arrived())
         return False
 
     def take(self) -> Fetched:

@@ -74,7 +74,12 @@ class StateStore:
             return Match(found.held_tokens, found.position, has_logits)
 
     def fetch(
-        self, scope: bytes, tokens: Tokens, position: int, start: int, arrived: Callable[[], None]
+        self,
+        scope: bytes,
+        tokens: Tokens,
+        position: int,
+        start: int,
+        arrived: Callable[[], None] | None,
     ) -> bool:
         """Whether `load` would read no file. If not, `arrived` says when to ask again."""
         tokens = packed(tokens[:position])
