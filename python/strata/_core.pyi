@@ -1,5 +1,6 @@
 """The Rust core. Token arrays must be contiguous. Callers lock around each object."""
 
+from collections.abc import Sequence
 from typing import ClassVar, final
 
 from strata.tokens import Tokens
@@ -151,3 +152,21 @@ class Forest:
 
 def json_shape(text: bytes) -> tuple[int, int]:
     """How deep the JSON is nested, and how many values its arrays and objects hold."""
+
+@final
+class DraftedReply: ...
+
+@final
+class Drafter:
+    """Guesses at how replies go on, from one scope's text. `rust/drafts/mod.rs` has the rules."""
+
+    def __new__(cls, generation_tokens: int) -> Drafter: ...
+    @property
+    def size_bytes(self) -> int: ...
+    def begin(self, prompt: Tokens, echo: Tokens, is_alone: bool) -> DraftedReply: ...
+    def propose(
+        self, reply: DraftedReply, forced: Sequence[int], most: int
+    ) -> tuple[list[int], list[float]]:
+        """Tokens, and for each the chance that it and all before it are right."""
+    def extend(self, reply: DraftedReply, tokens: Tokens) -> None: ...
+    def keep(self, reply: DraftedReply, conversation: Tokens) -> None: ...

@@ -2,6 +2,7 @@
 //!
 //! No call takes long enough to be worth releasing the GIL. `_core.pyi` documents the methods.
 
+mod drafts;
 mod records;
 mod state;
 
@@ -21,6 +22,8 @@ fn json_shape(text: &[u8]) -> (usize, usize) {
 
 #[pymodule]
 mod _core {
+    #[pymodule_export]
+    use super::drafts::{DraftedReply, Drafter};
     #[pymodule_export]
     use super::json_shape;
     #[pymodule_export]

@@ -1,0 +1,162 @@
+//! Guesses at how a reply goes on, from the text that came before it, each with its chance.
+//!
+//! A `Drafter` belongs to one scope, and a `Reply` to one request. A reply is indexed apart while
+//! it is written, so that parallel ones do not interleave, and joins the scope's text at its end.
+
+mod acceptance;
+mod corpus;
+mod index;
+#[cfg(test)]
+mod tests;
+mod vote;
+
+use std::collections::VecDeque;
+
+use acceptance::{Acceptance, Evidence};
+use corpus::Corpus;
+use index::Index;
+use vote::{Ballot, LOOK_BACK};
+
+use crate::Token;
+
+/// A draft ends where it is less likely than this to be right so far.
+const LEAST_CHANCE: f32 = 0.01;
+
+#[derive(Default, Debug, PartialEq)]
+pub struct Proposal {
+    pub tokens: Vec<Token>,
+    /// For each token, that it and all before it are right.
+    pub chances: Vec<f32>,
+}
+
+pub struct Reply {
+    /// The echo, then the end of the prompt, then the reply.
+    own: Index,
+    echo_tokens: usize,
+    /// Set if the reply must not depend on other requests.
+    alone: Option<Alone>,
+    /// What is left of the last proposal, however much of it was evaluated.
+    expected: VecDeque<(Token, Evidence)>,
+}
+
+struct Alone {
+    prompt: Index,
+    acceptance: Acceptance,
+}
+
+pub struct Drafter {
+    corpus: Corpus,
+    acceptance: Acceptance,
+    /// The prompt of the last reply that was alone, for its next round to extend.
+    spare: Index,
+}
+
+impl Drafter {
+    /// It holds twice `generation_tokens` at most, and one request more for each.
+    pub fn new(generation_tokens: usize) -> Self {
+        Self {
+            corpus: Corpus::new(generation_tokens),
+            acceptance: Acceptance::default(),
+            spare: Index::default(),
+        }
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        size_of::<Self>() + self.corpus.size_bytes() + self.spare.size_bytes()
+    }
+
+    /// `echo` is new text of the prompt, spelt as the reply would quote it. The proposals of a
+    /// reply that `is_alone` depend on nothing but these tokens and its own.
+    pub fn begin(&mut self, prompt: &[Token], echo: &[Token], is_alone: bool) -> Reply {
+        let mut own = Index::default();
+        own.extend(echo);
+        own.end_text();
+        own.extend(&prompt[prompt.len().saturating_sub(LOOK_BACK)..]);
+        let alone = is_alone.then(|| {
+            let mut index = std::mem::take(&mut self.spare);
+            if !prompt.starts_with(index.tokens()) {
+                index = Index::default();
+            }
+            index.extend(&prompt[index.tokens().len()..]);
+            Alone {
+                prompt: index,
+                acceptance: Acceptance::default(),
+            }
+        });
+        if !is_alone {
+            self.corpus.read(prompt);
+        }
+        Reply {
+            own,
+            echo_tokens: echo.len(),
+            alone,
+            expected: VecDeque::new(),
+        }
+    }
+
+    /// Up to `most` tokens, starting with those that a grammar forces.
+    pub fn propose(&self, reply: &mut Reply, forced: &[Token], most: usize) -> Proposal {
+        let own = reply.own.tokens();
+        let recent = [&own[own.len().saturating_sub(LOOK_BACK)..], forced].concat();
+        let (mut ballot, acceptance) = match &reply.alone {
+            Some(alone) => (
+                Ballot::new([&reply.own, &alone.prompt], &recent),
+                &alone.acceptance,
+            ),
+            None => {
+                let [newer, older] = self.corpus.indexes();
+                (
+                    Ballot::new([&reply.own, newer, older], &recent),
+                    &self.acceptance,
+                )
+            }
+        };
+        let forced = forced.iter().map(|&token| (token, Evidence::FORCED));
+        let (mut proposal, mut chance) = (Proposal::default(), 1.0);
+        reply.expected.clear();
+        for (token, evidence) in forced
+            .chain(std::iter::from_fn(|| ballot.next()))
+            .take(most)
+        {
+            // Even so, it is checked against the sample: or a low rate could never rise again.
+            reply.expected.push_back((token, evidence));
+            chance *= acceptance.chance(evidence);
+            if chance < LEAST_CHANCE {
+                break;
+            }
+            proposal.tokens.push(token);
+            proposal.chances.push(chance);
+        }
+        proposal
+    }
+
+    /// Add what was sampled, and learn from how it compares with the last proposal.
+    pub fn extend(&mut self, reply: &mut Reply, tokens: &[Token]) {
+        let acceptance = match &mut reply.alone {
+            Some(alone) => &mut alone.acceptance,
+            None => &mut self.acceptance,
+        };
+        for &token in tokens {
+            let Some((expected, evidence)) = reply.expected.pop_front() else {
+                break;
+            };
+            acceptance.note(evidence, token == expected);
+            if token != expected {
+                reply.expected.clear();
+            }
+        }
+        reply.own.extend(tokens);
+    }
+
+    /// Keep a reply for later ones. `conversation` is its prompt and its tokens.
+    pub fn keep(&mut self, reply: &mut Reply, conversation: &[Token]) {
+        if let Some(alone) = &mut reply.alone {
+            self.spare = std::mem::take(&mut alone.prompt);
+            return;
+        }
+        self.corpus.read(conversation);
+        if reply.echo_tokens > 0 {
+            self.corpus.add(&reply.own.tokens()[..reply.echo_tokens]);
+        }
+    }
+}

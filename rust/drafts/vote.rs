@@ -1,0 +1,68 @@
+//! From the places that match, the tokens most likely to come next.
+
+use super::acceptance::Evidence;
+use super::index::{Index, is_text};
+use crate::Token;
+
+/// A match is followed no further back than this.
+pub const LOOK_BACK: usize = 64;
+
+struct Place<'a> {
+    after: &'a [Token],
+    /// How many tokens before it are those of the reply, without a gap.
+    matched: usize,
+    /// How many more are, beyond a gap: a copy with one token changed is still a copy.
+    resumed: usize,
+}
+
+impl Place<'_> {
+    fn weight(&self) -> f32 {
+        let length = (self.matched.min(LOOK_BACK) + self.resumed / 2) as f32;
+        length * length * length
+    }
+}
+
+pub struct Ballot<'a>(Vec<Place<'a>>);
+
+impl<'a> Ballot<'a> {
+    /// The newest text comes first, and wins a tie.
+    pub fn new(indexes: impl IntoIterator<Item = &'a Index>, recent: &[Token]) -> Self {
+        let recent = &recent[recent.len().saturating_sub(LOOK_BACK)..];
+        let mut places = Vec::new();
+        for index in indexes {
+            index.places(recent, |before, after| {
+                let mut same = (before.iter().rev().zip(recent.iter().rev())).map(|(a, b)| a == b);
+                let matched = same.by_ref().take_while(|&same| same).count();
+                let resumed = same.take_while(|&same| same).count();
+                places.push(Place {
+                    after,
+                    matched,
+                    resumed,
+                });
+            });
+        }
+        Self(places)
+    }
+
+    /// The winning token. Only the places that agree with it vote on the next.
+    pub fn next(&mut self) -> Option<(Token, Evidence)> {
+        let mut votes: Vec<(Token, f32)> = Vec::new();
+        for place in &self.0 {
+            match votes.iter_mut().find(|(token, _)| *token == place.after[0]) {
+                Some((_, weight)) => *weight += place.weight(),
+                None => votes.push((place.after[0], place.weight())),
+            }
+        }
+        let &(token, weight) = votes.iter().rev().max_by(|a, b| a.1.total_cmp(&b.1))?;
+        let total: f32 = votes.iter().map(|(_, weight)| weight).sum();
+        self.0.retain(|place| place.after[0] == token);
+        let length = self.0.iter().map(|p| p.matched + p.resumed / 2).max()?;
+        let evidence = Evidence::of_match(length, weight / total, self.0.len());
+        self.0.retain_mut(|place| {
+            place.after = &place.after[1..];
+            place.matched += 1;
+            is_text(place.after)
+        });
+        Some((token, evidence))
+    }
+}
