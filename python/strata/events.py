@@ -135,6 +135,9 @@ class Finished(Struct, frozen=True):
     reasoning_tokens: int
     # It was the context, and not the request's limit, that cut the reply off.
     fills_context: bool = False
+    # Evaluated on a guess, and how many of those were then sampled.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 Delta = ReasoningDelta | TextDelta | CallStart | CallDelta | CallEnd

@@ -72,6 +72,11 @@ class Sampling(Struct, frozen=True):
     seed: int | None = None
     logit_bias: dict[int, float] = {}
 
+    @property
+    def is_seeded(self) -> bool:
+        # As in llama-server, a seed of -1 asks for a random one.
+        return self.seed not in (None, -1)
+
 
 class ToolChoice(Struct, frozen=True):
     mode: Literal["auto", "none", "required"] = "auto"

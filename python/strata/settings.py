@@ -38,6 +38,8 @@ class Settings:
     ubatch_size: int | None = None
     parallel: int = 4
     max_queue: int = 256
+    spec_type: Literal["auto", "none"] = "auto"
+    spec_draft_n_max: int = 63
 
     chat_template_file: Path | None = None
     dialect: str | None = None

@@ -71,6 +71,7 @@ class Client:
         self.tokens = prompt
         self.job = self.reuse = self.error = self.first = self.last = None
         self.positions, self.advances, self.ends, self.lost_tokens = [], 0, 0, 0
+        self.drafted_tokens = self.accepted_tokens = 0
         self.done = threading.Event()
 
     def started(self, reuse):
@@ -92,6 +93,13 @@ class Client:
         self.tokens = join(self.tokens, step.tokens)
         return step
 
+    def forced(self):
+        return ()
+
+    def drafted(self, tokens, accepted):
+        self.drafted_tokens += tokens
+        self.accepted_tokens += accepted
+
     def ended(self, error):
         self.error = error
         self.ends += 1
@@ -104,7 +112,7 @@ class Client:
 
 class Rig:
     def __init__(self, memory, *, ctx_size=4096, **settings):
-        defaults = {"threads": 1, "flash_attn": "off", "cache_disk_mib": 0}
+        defaults = {"threads": 1, "flash_attn": "off", "cache_disk_mib": 0, "spec_type": "none"}
         self.memory = memory
         self.settings = Settings(model=scripted(memory), ctx_size=ctx_size, **defaults | settings)
         self.engine = Engine(model_of(memory, ctx_size), self.settings)
@@ -193,7 +201,8 @@ class Rig:
         live, memory, stats = self.engine._live, self.engine.memory, self.engine.stats()
         assert (stats.queued, stats.running) == (0, 0)
         assert stats.store.ram_bytes <= stats.store.ram_budget_bytes
-        assert memory.context.last_position(memory.sequences) == -1
+        for spare in range(memory.sequences, memory.context.options.sequences):
+            assert memory.context.last_position(spare) == -1
         for sequence in live._sequences:
             assert not sequence.busy
             assert memory.context.last_position(sequence.id) == len(sequence.tokens) - 1

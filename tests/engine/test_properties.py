@@ -9,12 +9,14 @@ from strata.engine import Step
 from strata.engine.cells import CellMap
 from tests.engine.rig import join, words
 from tests.engine.test_reuse import every_mode
+from tests.support.drafts import dictate_drafts
 
 CONTEXT_TOKENS = 700
 
 
 def random_job(rig, rng, known):
     """Continue, retry, edit or fork a known conversation."""
+    most_steps = 20 if rig.engine.memory.draft_tokens else 6
     history = rng.choice(known)
     if rng.random() < 0.4 or len(history) > CONTEXT_TOKENS - 250:
         history = history[: rng.randrange(min(len(history), CONTEXT_TOKENS - 250) + 1)]
@@ -22,7 +24,7 @@ def random_job(rig, rng, known):
     prompt = join(history, words(added, rng.randrange(4)))
     reply = [
         Step(words(size, rng.randrange(4)).tolist(), rng.choice([None, None, 0, size]))
-        for size in rng.choices([1, 1, 1, 8], k=rng.randrange(6))
+        for size in rng.choices([1, 1, 1, 8], k=rng.randrange(most_steps))
     ]
     return rig.submit(
         prompt,
@@ -34,13 +36,21 @@ def random_job(rig, rng, known):
     )
 
 
+def what_follows(job):
+    return [*job.prompt, *(token for step in job.driver.steps for token in step.tokens)]
+
+
 @every_mode
-def test_any_mix_of_jobs_gets_the_logits_of_a_cold_read(start, memory, snapshots, request):
+@pytest.mark.parametrize("spec_type", ["none", "auto"])
+def test_any_mix_of_jobs_gets_the_logits_of_a_cold_read(
+    start, memory, snapshots, spec_type, request, monkeypatch
+):
     seed = request.config.getoption("--hypothesis-seed", None) or 0
     rng = random.Random(f"{memory} {snapshots} {seed}")
     rig = start(
         memory,
         snapshots=snapshots,
+        spec_type=spec_type,
         ctx_size=CONTEXT_TOKENS,
         parallel=3,
         batch_size=128,
@@ -48,7 +58,8 @@ def test_any_mix_of_jobs_gets_the_logits_of_a_cold_read(start, memory, snapshots
         live_ckpt_min=4,
         cache_ram_mib=rng.choice([1, 2, 4]),
     )
-    known, reused = [words(60, 5)], 0
+    dictate_drafts(monkeypatch, what_follows, wrong_share=0.2)
+    known, reused, drafted, accepted = [words(60, 5)], 0, 0, 0
     for _ in range(8):
         with rig.together():
             clients = [random_job(rig, rng, known) for _ in range(rng.randint(1, 5))]
@@ -59,7 +70,10 @@ def test_any_mix_of_jobs_gets_the_logits_of_a_cold_read(start, memory, snapshots
         rig.assert_exact(*answered)
         known = known[-4:] + [t for client in clients for t in (client.prompt, client.tokens)]
         reused += sum(client.reuse.cached_tokens for client in answered)
+        drafted += sum(client.drafted_tokens for client in answered)
+        accepted += sum(client.accepted_tokens for client in answered)
     assert reused > 0
+    assert 0 < accepted < drafted if spec_type == "auto" else drafted == 0
 
 
 @pytest.mark.parametrize("seed", range(5))

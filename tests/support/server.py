@@ -12,13 +12,21 @@ import httpx
 import llama_cpp
 
 from strata.api.server import Server
+from strata.engine.memory import Memory
 from strata.listening import bind, url_of
 from strata.monitor import Monitor
 from strata.service import Service
 from strata.settings import Settings
 from tests.support.batches import entries_of
 
-TEST_SETTINGS = {"threads": 1, "flash_attn": "off", "ctx_size": 16384, "cache_disk_mib": 0}
+# Drafts follow the clock, and so would the rounding. Their own tests choose them instead.
+TEST_SETTINGS = {
+    "threads": 1,
+    "flash_attn": "off",
+    "ctx_size": 16384,
+    "cache_disk_mib": 0,
+    "spec_type": "none",
+}
 
 # Servers by the address of their llama.cpp context.
 _watched = {}
@@ -35,6 +43,19 @@ def _decode(context, kind, batch):
         server.decoded_tokens += len(entries_of(batch))
         server.decoded_by_id.update(entry.token for entry in entries_of(batch))
     return status
+
+
+def _take_back(memory, sequence, start, wanted):
+    """`decoded_tokens` leaves out what llama.cpp evaluated for a draft and then dropped."""
+    context = memory.context
+    last = context.last_position(sequence)
+    position = _real_take_back(memory, sequence, start, wanted)
+    if server := _watched.get(ctypes.cast(context._handle, ctypes.c_void_p).value):
+        server.decoded_tokens -= last - context.last_position(sequence)
+    return position
+
+
+_real_take_back, Memory.take_back = Memory.take_back, _take_back
 
 
 @contextmanager
@@ -98,7 +119,7 @@ class RunningServer:
         self.service.model.sampler = self._sampler
         listener = bind("127.0.0.1", 0)
         self.url = url_of(listener)
-        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False, verify=False)
         self._server = Server(self.service, listener)
         self._server.grace_seconds = 0
         self._thread = threading.Thread(target=self._server.run, daemon=True)

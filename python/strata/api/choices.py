@@ -144,6 +144,8 @@ def _timings(finished: Finished) -> Json:
         "cache_n": report.cached_tokens,
         **_rate("prompt", report.prompt_tokens - report.cached_tokens, timings.read_seconds),
         **_rate("predicted", len(finished.reply_ids), timings.reply_seconds),
+        "draft_n": finished.drafted_tokens,
+        "draft_n_accepted": finished.accepted_tokens,
     }
 
 

@@ -1,12 +1,13 @@
 """`strata doctor`: what Strata makes of a model, and whether its state restores correctly."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import click
 
 from strata.cli.flags import model_options, settings_from
-from strata.engine.check import check_restores
+from strata.engine.check import TAKE_BACK, check_drafts, check_restores
 from strata.engine.memory import SEGMENT_TOKENS
 from strata.engine.startup import open_memory
 from strata.errors import StartupError
@@ -39,12 +40,16 @@ def doctor(**options: Any) -> None:
         memory = open_memory(model, settings)
         stack.callback(memory.context.close)
         _show("state", _LAYOUTS[memory.layout])
+        _show("drafts", f"up to {memory.draft_tokens} tokens" if memory.draft_tokens else "off")
         _show("flash attention", memory.context.options.flash_attention)
 
         # Going back further than the window is what a sliding-window model gets wrong.
         wanted = max(_PART_TOKENS, memory.window_tokens + 1)
         part_tokens = min(wanted, SEGMENT_TOKENS, model.context_tokens // 2 - 2)
         findings = check_restores(memory, model.vocabulary.size, part_tokens)
+        if memory.draft_tokens:
+            trial = check_drafts(memory, model.vocabulary.size, part_tokens)
+            findings = replace(findings, trials=(*findings.trials, trial))
 
     _show("per token", f"{findings.token_bytes:,} bytes")
     size = findings.checkpoint_bytes
@@ -57,6 +62,8 @@ def doctor(**options: Any) -> None:
         _show(trial.name, f"{verdict}: logits moved by {trial.error:.2g} ({limit})")
     if findings.failures:
         remedy = "--prompt-cache 0" if memory.layout is Layout.WHOLE else "--snapshots whole"
+        if [trial.name for trial in findings.failures] == [TAKE_BACK]:
+            remedy = "--spec-type none"
         raise click.ClickException(f"restored state gives other logits; try {remedy}")
 
 

@@ -116,6 +116,12 @@ model_options = _together(
     _number("-ub --ubatch-size", "The pieces that a batch is computed in.", IntRange(32, 16384)),
     _number("-np --parallel", "Requests that decode together.", IntRange(1, 64)),
     _flag(
+        "--spec-type",
+        "Draft from the conversation when that is faster, or never.",
+        type=Choice(["auto", "none"]),
+    ),
+    _number("--spec-draft-n-max", "The most drafted tokens in one pass.", IntRange(0, 255)),
+    _flag(
         "--chat-template-file",
         "A Jinja template to use in place of the model's.",
         type=click.Path(exists=True, dir_okay=False, path_type=Path),

@@ -1,5 +1,7 @@
 """Guides say which tokens may come next."""
 
+from collections import deque
+from itertools import islice
 from typing import Protocol
 
 import numpy as np
@@ -7,6 +9,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from strata.decoding.lexicon import Lexicon, Mask
 from strata.errors import InvalidRequestError
+
+_MOST_FORCED_TOKENS = 256
 
 
 class Guide(Protocol):
@@ -19,6 +23,9 @@ class Guide(Protocol):
 
     def mask(self) -> Mask: ...
 
+    def forced(self) -> list[int]:
+        """The text that must come next, in the tokens that the model is likeliest to use."""
+
     def accept(self, token: int) -> None: ...
 
 
@@ -26,6 +33,8 @@ class GrammarGuide:
     def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, lexicon: Lexicon) -> None:
         self._matcher = matcher
         self._tokenizer = tokenizer
+        # Kept while the reply follows it, since a long constant is dear to compute.
+        self._forced: deque[int] = deque()
         self._lexicon = lexicon
 
     @property
@@ -49,7 +58,13 @@ class GrammarGuide:
         allowed[list(self._lexicon.end_tokens)] = self.is_complete
         return allowed
 
+    def forced(self) -> list[int]:
+        self._forced = self._forced or deque(self._matcher.compute_ff_tokens())
+        return list(islice(self._forced, _MOST_FORCED_TOKENS))
+
     def accept(self, token: int) -> None:
+        if self._forced and self._forced.popleft() != token:
+            self._forced.clear()
         self._matcher.consume_token(token)
         self._check()
 
@@ -75,8 +90,11 @@ class ClosingGuide:
         return bool(piece) and self._left.startswith(piece)
 
     def mask(self) -> Mask:
-        tokens = self._lexicon.tokenize(self._left.decode(errors="ignore"))
+        tokens = self.forced()
         return self._lexicon.mask(tokens[0]) if tokens else self._lexicon.end_mask
+
+    def forced(self) -> list[int]:
+        return self._lexicon.tokenize(self._left.decode(errors="ignore"))
 
     def accept(self, token: int) -> None:
         self._left = self._left[len(self._lexicon.piece(token)) :]

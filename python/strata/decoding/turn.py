@@ -6,7 +6,7 @@ call that the request demands. They are evaluated like sampled ones, so nothing 
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -89,6 +89,10 @@ class Turn:
         if self._is_over:
             return Step()
         return Step(ids[start:], None if self._live_end is None else self._live_end - start)
+
+    def forced(self) -> Sequence[int]:
+        """What is bound to come next."""
+        return list(self._queued) or (self._guide.forced() if self._guide else ())
 
     def finish(self) -> Sampled:
         """Flush what is held back. A reply that `advance` never ended was cancelled."""

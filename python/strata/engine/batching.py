@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from strata.engine.task import Run
 from strata.llama.batch import Span
 
@@ -14,13 +16,22 @@ _FAST_BATCH_TOKENS = 64
 class Chunk:
     run: Run
     end: int
+    # Follows `end`, with a row of logits for each token.
+    draft: Sequence[int] = ()
 
-    def span(self) -> Span:
+    @property
+    def tokens(self) -> int:
+        return self.end - self.run.position + len(self.draft)
+
+    def spans(self) -> list[Span]:
         run, task = self.run, self.run.task
         wants_logits = self.end == len(task.tokens) and not task.job.read_ahead
-        return Span(
-            run.sequence.id, run.position, task.tokens[run.position : self.end], wants_logits
-        )
+        id = run.sequence.id
+        spans = [Span(id, run.position, task.tokens[run.position : self.end], wants_logits)]
+        if self.draft:
+            singles = np.array(self.draft, np.int32).reshape(-1, 1)
+            spans += (Span(id, at, token, True) for at, token in enumerate(singles, self.end))
+        return spans
 
 
 def compose(runs: Sequence[Run], batch_tokens: int, padding_cells: int | None) -> list[Chunk]:

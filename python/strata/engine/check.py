@@ -16,6 +16,7 @@ from strata.tokens import Logits, Tokens
 # The same batches in the same cells give the same logits, and wrong state moves one by 0.04 or
 # more.
 TOLERANCE = 0.01
+TAKE_BACK = "take back"
 _TAIL_TOKENS = 4
 
 
@@ -96,6 +97,44 @@ def check_restores(memory: Memory, vocabulary_size: int, part_tokens: int) -> Fi
     growth = len(segments[1].blob) if segments else sizes[1] - sizes[0]
     trials = tuple(Trial(name, error) for name, error in errors.items())
     return Findings(trials, tolerance, growth // part_tokens, sizes[1])
+
+
+def check_drafts(memory: Memory, vocabulary_size: int, part_tokens: int) -> Trial:
+    """Evaluate a draft that is half right, take the rest back, and read on.
+
+    |-- first --|- right -|- wrong -|
+                          |- tail -|
+
+    The same pass with other wrong tokens is rounded alike, and must leave the same state.
+    """
+    random, half = np.random.default_rng(0), _TAIL_TOKENS // 2
+    kept, total = part_tokens + half, part_tokens + _TAIL_TOKENS
+    tokens = random.integers(vocabulary_size, size=total, dtype=np.int32)
+
+    def after_a_wrong_draft() -> Logits:
+        drafted = tokens.copy()
+        drafted[kept:] = random.integers(vocabulary_size, size=half)
+        with _emptied(memory):
+            _read(memory, 0, tokens, (0, part_tokens))
+            memory.before_draft(0)
+            try:
+                _read(memory, 0, drafted, (part_tokens, total))
+                position = memory.take_back(0, part_tokens, kept)
+            finally:
+                memory.after_draft(0)
+            return _read(memory, 0, tokens, (position, total))
+
+    try:
+        if memory.replays_drafts:
+            # It must also be the state that there would have been without a draft.
+            with _emptied(memory):
+                expected = _read(memory, 0, tokens, (0, part_tokens, total))
+        else:
+            expected = after_a_wrong_draft()
+        error = float(np.abs(after_a_wrong_draft() - expected).max())
+    except EngineError:
+        error = math.inf
+    return Trial(TAKE_BACK, error)
 
 
 @contextmanager

@@ -6,10 +6,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from strata.engine.cache import StateCache
+from strata.engine.drafts.planner import DraftPlanner
 from strata.engine.job import Job
+from strata.engine.passes import Passes
 from strata.engine.scheduler import Scheduler
 from strata.engine.sequences import LiveSequences
-from strata.engine.startup import open_memory, reuses_state, state_fingerprint
+from strata.engine.startup import open_memory, reuses_state, state_fingerprint, uses_gpu
 from strata.engine.task import Task
 from strata.errors import SHUTTING_DOWN, TOO_MANY_WAITING, EngineError, OverloadedError, StrataError
 from strata.llama.model import Model
@@ -36,7 +38,8 @@ class Engine:
         reuses = reuses_state(settings)
         self._live = live = LiveSequences(memory, model.context_tokens, may_move=reuses)
         cache = StateCache(memory, live, self._store, enabled=reuses)
-        self._scheduler = Scheduler(memory.context, live, cache, settings, self._end, self._wake)
+        passes = Passes(memory, live, DraftPlanner(memory, live, on_gpu=uses_gpu(settings)))
+        self._scheduler = Scheduler(passes, live, cache, settings, self._end, self._wake)
 
         self._round_due_by = 0.0
         # Its thread ended of a fault, so this process can serve nothing more.

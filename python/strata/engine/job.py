@@ -1,8 +1,10 @@
 """One piece of work for the engine, which knows tokens and nothing of conversations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
+
+import numpy as np
 
 from strata.errors import StrataError
 from strata.tokens import Logits, Tokens
@@ -45,6 +47,12 @@ class Driver(Protocol):
     def advance(self, logits: Logits) -> Step:
         """Choose what follows the tokens so far. `logits` is valid only during the call."""
 
+    def forced(self) -> Sequence[int]:
+        """Tokens that are bound to come next, such as those that a grammar leaves no choice of."""
+
+    def drafted(self, tokens: int, accepted: int) -> None:
+        """A pass had a draft, whose first `accepted` tokens were then sampled."""
+
     def ended(self, error: StrataError | None) -> None:
         """Called exactly once: at the reply's end, after a cancellation, or on a failure."""
 
@@ -58,6 +66,12 @@ class Job:
     system_end: int | None = None
     last_user_start: int | None = None
     save_state: bool = True
+    # No draft goes beyond it.
+    max_reply_tokens: int | None = None
+    # Its drafts follow a fixed rule, so that its batches, and their rounding, repeat.
+    is_seeded: bool = False
+    # New text of the prompt as the reply would quote it, where that is in other tokens.
+    echo: Tokens = field(default_factory=lambda: np.empty(0, np.int32))
     # Only read the prompt, while nothing else wants the model; `advance` is never called.
     read_ahead: bool = False
     # Set from any thread, through `Engine.cancel`.

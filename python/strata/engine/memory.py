@@ -1,7 +1,10 @@
-"""What can be done to a sequence's state: checkpoint, cut, truncate, fork and restore.
+"""What can be done to a sequence's state: checkpoint, cut, truncate, fork, restore, take back.
 
 The context has one spare sequence, which is empty between calls. Segments pass through it, because
-llama.cpp saves and loads only whole sequences.
+llama.cpp saves and loads only whole sequences. With drafts, a recurrent state has a shadow for each
+sequence, which holds it as it was before the pass:
+
+    | 0 .. sequences - 1 | spare | shadows |
 """
 
 from collections.abc import Iterable
@@ -18,11 +21,17 @@ from strata.store import Blob, Layout, Segment
 SEGMENT_TOKENS = 2048
 
 
+def needs_shadows(model: Model) -> bool:
+    return model.memory_kind in (MemoryKind.HYBRID, MemoryKind.RECURRENT)
+
+
 class Memory:
     def __init__(self, model: Model, context: Context, *, whole: bool) -> None:
         self.context, self.kind = context, model.memory_kind
         self.window_tokens = model.weights.window_tokens
-        self.sequences = self._spare = context.options.sequences - 1
+        self.draft_tokens = context.options.extra_rows
+        self.replays_drafts = self.draft_tokens > 0 and needs_shadows(model)
+        self.sequences = self._spare = (context.options.sequences - 1) // (1 + self.replays_drafts)
         self.layout = Layout.WHOLE
         self._no_state: Blob | None = None
         self._tiny_window: Blob | None = None
@@ -92,6 +101,30 @@ class Memory:
         state = self.context.get_state(sequence, partial=False)
         self.context.remove(sequence)
         self.context.set_state(sequence, state, partial=False)
+
+    def before_draft(self, sequence: int) -> None:
+        """Before a pass with a draft. `after_draft` must follow."""
+        if self.kind is MemoryKind.HYBRID and self._no_state is None:
+            self._no_state = self.context.get_state(self._spare, partial=True)
+        if self.replays_drafts:
+            # An empty range shares the recurrent state alone, which the pass then copies.
+            self.context.share(sequence, self._shadow(sequence), 0, 0)
+
+    def take_back(self, sequence: int, start: int, wanted: int) -> int:
+        """Undo a pass that began at `start`, as far back as `wanted`. Gives where it now ends."""
+        if not self.replays_drafts:
+            self.truncate(sequence, wanted)
+            return wanted
+        self.truncate(sequence, 0 if self.kind is MemoryKind.RECURRENT else start)
+        self.context.share(self._shadow(sequence), sequence, 0, 0)
+        return start
+
+    def after_draft(self, sequence: int) -> None:
+        if self.replays_drafts:
+            self.context.remove(self._shadow(sequence))
+
+    def _shadow(self, sequence: int) -> int:
+        return self._spare + 1 + sequence
 
     def _strip_recurrent_state(self, sequence: int) -> None:
         if self._no_state is not None:

@@ -4,6 +4,7 @@ Invariants, between steps:
 - A task is either waiting or running, until its driver has heard `ended`, exactly once.
 - Every running task has tokens pending, and no checkpoint is due where it stands.
 - A read-ahead runs alone.
+- No sequence holds a drafted token that was not sampled.
 """
 
 import logging
@@ -13,14 +14,14 @@ from contextlib import ExitStack
 from itertools import count
 
 from strata.engine.admission import Admission, Candidate
-from strata.engine.batching import Chunk, compose
+from strata.engine.batching import Chunk
 from strata.engine.cache import StateCache
 from strata.engine.checkpoints import CheckpointPolicy
-from strata.engine.job import Job, Reuse
+from strata.engine.job import Job, Reuse, Step
+from strata.engine.passes import Outcome, Passes
 from strata.engine.sequences import LiveSequences
 from strata.engine.task import Run, Task
 from strata.errors import EngineError, StrataError
-from strata.llama.context import Context
 from strata.settings import Settings
 from strata.store import CheckpointKind
 from strata.tokens import Logits
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 class Scheduler:
     def __init__(
         self,
-        context: Context,
+        passes: Passes,
         live: LiveSequences,
         cache: StateCache,
         settings: Settings,
@@ -39,7 +40,7 @@ class Scheduler:
         wake: Callable[[], None],
     ) -> None:
         """`wake` is called, on any thread, when it may have stopped being blocked."""
-        self._context, self._live, self._cache, self._on_end = context, live, cache, on_end
+        self._passes, self._live, self._cache, self._on_end = passes, live, cache, on_end
         self._policy = CheckpointPolicy(cache, settings)
         self._waiting = Admission(cache, live, self._policy, settings.parallel, self._fetched)
         self._wake = wake
@@ -88,10 +89,7 @@ class Scheduler:
         self._end_cancelled()
         self._admit()
         self._make_room()
-        options = self._context.options
-        # Flash attention skips the cells that are masked.
-        padding_cells = self._live.padding_cells if options.flash_attention == "off" else None
-        if chunks := compose(self._running, options.batch_tokens, padding_cells):
+        if chunks := self._passes.plan(self._running):
             self._evaluate(chunks)
 
     def end_all(self, error: StrataError, *, keep_state: bool) -> None:
@@ -158,7 +156,7 @@ class Scheduler:
         except Exception as error:
             self._end(run, _failure(error))
             return
-        self._hand_out([run], [resumed.logits])
+        self._hand_out([Outcome(run, run.position, resumed.logits)])
 
     def _make_room(self) -> None:
         """Park the youngest jobs until the rest fit. The oldest always does, so it always ends."""
@@ -166,47 +164,53 @@ class Scheduler:
             self._park(self._youngest())
 
     def _evaluate(self, chunks: Sequence[Chunk]) -> None:
-        spans = [chunk.span() for chunk in chunks]
-        if lost := self._live.tidy(sum(len(span.tokens) for span in spans)):
+        if lost := self._live.tidy(sum(chunk.tokens for chunk in chunks)):
             self._park(next(r for r in self._running if r.sequence is lost), keep_state=False)
             return
-        try:
-            rows = self._context.decode(spans)
-        except EngineError as error:
-            log.error("%s", error)
+        with self._passes.drafting(chunks):
+            try:
+                outcomes = self._passes.evaluate(chunks)
+            except EngineError as error:
+                log.error("%s", error)
+                for chunk in chunks:
+                    self._end(chunk.run, error, keep_state=False)
+                return
+            self._batches += 1
             for chunk in chunks:
-                self._end(chunk.run, error, keep_state=False)
-            return
-        self._batches += 1
-        for chunk in chunks:
-            self._live.extend(chunk.run.sequence, chunk.run.task.tokens[: chunk.end])
-            chunk.run.last_batch = self._batches
-        self._hand_out([chunk.run for chunk in chunks], rows)
+                chunk.run.last_batch = self._batches
+            self._hand_out(outcomes)
 
-    def _hand_out(self, runs: Sequence[Run], rows: Sequence[Logits | None]) -> None:
+    def _hand_out(self, outcomes: Sequence[Outcome]) -> None:
         """Serve every driver before saving anything, so that no token waits for a copy."""
         ended = []
-        for run, row in zip(runs, rows, strict=True):
-            error = None
-            try:
-                goes_on = self._drive(run, row)
-            except Exception as raised:
-                goes_on, error = False, _failure(raised)
-            if not goes_on:
-                ended.append(run)
-                self._announce_end(run, error)
         with ExitStack() as pins:
-            # After a fault here, nothing else knows of the runs that have ended.
-            for run in ended:
-                pins.enter_context(run.pin)
-            for run, row in zip(runs, rows, strict=True):
+            for outcome in outcomes:
+                run, error = outcome.run, None
+                try:
+                    goes_on = self._drive(outcome)
+                except Exception as raised:
+                    goes_on, error = False, _failure(raised)
+                if not goes_on:
+                    # After a fault below, nothing else knows of the runs that have ended.
+                    pins.enter_context(run.pin)
+                    ended.append(run)
+                    self._announce_end(run, error)
+            # All of them first: saving one may take cells that another's draft has put out of
+            # its window.
+            for outcome in outcomes:
+                self._passes.settle(outcome)
+            for outcome in outcomes:
+                run = outcome.run
                 is_prompt_end = run.position == len(run.task.job.prompt)
-                self._policy.take_due(run.sequence, run.stops, row if is_prompt_end else None)
+                self._policy.take_due(
+                    run.sequence, run.stops, outcome.row if is_prompt_end else None
+                )
             for run in ended:
-                self._put_away(run, keep_state=True)
+                self._put_away(run, keep_state=self._catch_up(run))
 
-    def _drive(self, run: Run, row: Logits | None) -> bool:
+    def _drive(self, outcome: Outcome) -> bool:
         """Tell the driver how far it is, and take its next tokens. False if that was all."""
+        run = outcome.run
         task, job = run.task, run.task.job
         if not task.is_replying:
             # A job may be waiting for this prefix.
@@ -214,17 +218,39 @@ class Scheduler:
             if run.position > task.progress:
                 task.progress = run.position
                 job.driver.progressed(run.position)
-        if row is None:
+        if outcome.row is None:
             return run.pending_tokens > 0
-        takes_checkpoints = self._policy.takes_checkpoints(job)
-        if takes_checkpoints and not task.is_replying:
+        if self._policy.takes_checkpoints(job) and not task.is_replying:
             run.stops.add(run.position, CheckpointKind.PROMPT_END)
         task.is_replying = True
-        step = job.driver.advance(row)
-        task.append(step.tokens)
-        if takes_checkpoints and step.live_end_after is not None:
-            run.stops.add(run.position + step.live_end_after, CheckpointKind.LIVE_END)
+        step = self._advance(run, outcome.row)
+        for token, row in outcome.draft:
+            # A checkpoint needs the state at its own position, so a draft stops short of one.
+            if row is None or list(step.tokens) != [token] or run.stops.positions():
+                break
+            self._passes.accept(outcome)
+            step = self._advance(run, row)
+        if outcome.draft:
+            job.driver.drafted(len(outcome.draft), outcome.accepted)
         return len(step.tokens) > 0
+
+    def _advance(self, run: Run, row: Logits) -> Step:
+        step = run.task.job.driver.advance(row)
+        run.task.append(step.tokens)
+        if step.live_end_after is not None and self._policy.takes_checkpoints(run.task.job):
+            run.stops.add(run.position + step.live_end_after, CheckpointKind.LIVE_END)
+        return step
+
+    def _catch_up(self, run: Run) -> bool:
+        """Evaluate again what went back with a draft, for the next round. False on a failure."""
+        try:
+            while run.position < run.reached and self._policy.saves(run.task.job):
+                self._passes.evaluate([Chunk(run, run.stops.next(run.reached))])
+                self._policy.take_due(run.sequence, run.stops)
+        except EngineError as error:
+            log.error("%s", error)
+            return False
+        return True
 
     def _park(self, run: Run, *, keep_state: bool = True) -> None:
         self._running.remove(run)
@@ -234,11 +260,13 @@ class Scheduler:
 
     def _end(self, run: Run, error: StrataError | None, *, keep_state: bool = True) -> None:
         self._announce_end(run, error)
-        self._put_away(run, keep_state=keep_state)
+        self._put_away(run, keep_state=keep_state and self._catch_up(run))
 
     def _announce_end(self, run: Run, error: StrataError | None) -> None:
         self._running.remove(run)
         self._on_end(run.task.job, error)
+        if run.task.source:
+            run.task.source.end(run.task.tokens)
 
     def _dismiss(self, task: Task, error: StrataError | None) -> None:
         self._waiting.line_of(task).remove(task)

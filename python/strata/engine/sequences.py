@@ -70,6 +70,14 @@ class LiveSequences:
         """How many more tokens fit before the span of attention grows."""
         return -self._map.used % _PADDING_CELLS
 
+    @property
+    def used_cells(self) -> int:
+        return self._map.used
+
+    @property
+    def free_cells(self) -> int:
+        return self.capacity_tokens - self._map.used
+
     def overlaps(self, scope: bytes, tokens: Tokens) -> list[Overlap]:
         own = (sequence for sequence in self._sequences if sequence.scope == scope)
         found = (Overlap(sequence, common_prefix(sequence.tokens, tokens)) for sequence in own)
@@ -107,6 +115,10 @@ class LiveSequences:
         start, end = len(sequence.tokens), len(tokens)
         sequence.cell_at[start:end] = self._map.allocate(end - start)
         sequence.tokens = tokens
+
+    def take_back(self, sequence: LiveSequence, start: int) -> None:
+        """Undo the draft that llama.cpp has beyond `tokens`. It may go back as far as `start`."""
+        self._forget(sequence, self._memory.take_back(sequence.id, start, len(sequence.tokens)))
 
     def release(self, sequence: LiveSequence, *, stored: bool) -> None:
         sequence.busy, sequence.stored = False, stored
@@ -195,6 +207,8 @@ class LiveSequences:
             self._forget(sequence, position)
 
     def _forget(self, sequence: LiveSequence, position: int) -> None:
+        if position == len(sequence.tokens) > 0:
+            return
         self._map.release(sequence.cells[position:])
         sequence.tokens = sequence.tokens[:position]
         self._idle_cells = None

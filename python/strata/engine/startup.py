@@ -3,8 +3,8 @@
 import logging
 from hashlib import blake2b
 
-from strata.engine.check import check_restores
-from strata.engine.memory import SEGMENT_TOKENS, Memory
+from strata.engine.check import TOLERANCE, check_drafts, check_restores
+from strata.engine.memory import SEGMENT_TOKENS, Memory, needs_shadows
 from strata.errors import EngineError, StartupError
 from strata.llama import binding
 from strata.llama.context import CACHE_TYPES, MAX_SEQUENCES, Context, ContextOptions
@@ -26,7 +26,11 @@ def open_memory(model: Model, settings: Settings) -> Memory:
     """A context with segments if a short check shows that they work, or else whole snapshots."""
     context = Context(model.weights, context_options(model, settings))
     try:
-        return _choose_layout(model, context, settings)
+        memory = _choose_layout(model, context, settings)
+        if settings.spec_type != "none" and (fault := _fault_with_drafts(memory, model)):
+            log.warning("drafts are off, since this model's memory cannot take one back: %s", fault)
+            memory.draft_tokens = 0
+        return memory
     except BaseException:
         context.close()
         raise
@@ -51,6 +55,21 @@ def _choose_layout(model: Model, context: Context, settings: Settings) -> Memory
         raise StartupError(message) from error
 
 
+def _known_fault_with_drafts(model: Model) -> str | None:
+    if model.architecture in _WITHOUT_SEGMENTS:
+        return f"llama.cpp cannot cut the state of {model.architecture}"
+    if needs_shadows(model) and model.weights.window_tokens:
+        return "it has both a recurrent state and a sliding window"
+    return None
+
+
+def _fault_with_drafts(memory: Memory, model: Model) -> str | None:
+    if not memory.draft_tokens:
+        return _known_fault_with_drafts(model)
+    error = check_drafts(memory, model.vocabulary.size, _CHECK_PART_TOKENS).error
+    return None if error <= TOLERANCE else f"a logit moved by {error:.3g} in the check"
+
+
 def _checked(memory: Memory, model: Model) -> Memory:
     for trial in check_restores(memory, model.vocabulary.size, _CHECK_PART_TOKENS).failures:
         raise EngineError(f"a logit moved by {trial.error:.3g} in the {trial.name} check")
@@ -69,12 +88,15 @@ def context_options(model: Model, settings: Settings) -> ContextOptions:
     for name in (settings.cache_type_k, settings.cache_type_v):
         if name not in CACHE_TYPES:
             raise StartupError(f"unknown cache type {name}; use one of {', '.join(CACHE_TYPES)}")
-    sequences = settings.parallel + 1
+    drafts = settings.spec_type != "none" and not _known_fault_with_drafts(model)
+    draft_tokens = settings.spec_draft_n_max if drafts else 0
+    shadows = settings.parallel if draft_tokens and needs_shadows(model) else 0
+    sequences = settings.parallel + 1 + shadows
     cells = model.context_tokens + SEGMENT_TOKENS
     if cells >= 2**31:
         raise StartupError(f"--ctx-size {model.context_tokens} is more than llama.cpp can hold")
     flash_attention, piece_tokens = _flash_attention(settings), settings.ubatch_size
-    if piece_tokens is None and flash_attention == "off" and not _uses_gpu(settings):
+    if piece_tokens is None and flash_attention == "off" and not uses_gpu(settings):
         piece_tokens = _CPU_PIECE_TOKENS
     return ContextOptions(
         cells=cells,
@@ -82,13 +104,14 @@ def context_options(model: Model, settings: Settings) -> ContextOptions:
         batch_tokens=max(min(settings.batch_size, cells), sequences),
         threads=settings.threads or available_cores(),
         piece_tokens=piece_tokens and max(piece_tokens, sequences),
+        extra_rows=draft_tokens,
         flash_attention=flash_attention,
         cache_type_k=settings.cache_type_k,
         cache_type_v=settings.cache_type_v,
     )
 
 
-def _uses_gpu(settings: Settings) -> bool:
+def uses_gpu(settings: Settings) -> bool:
     return binding.has_gpu() and settings.n_gpu_layers != 0
 
 
@@ -96,7 +119,7 @@ def _flash_attention(settings: Settings) -> str:
     quantised = settings.cache_type_v not in ("f32", "f16", "bf16")
     if quantised and settings.flash_attn == "off":
         raise StartupError(f"--cache-type-v {settings.cache_type_v} needs flash attention")
-    if settings.flash_attn != "auto" or _uses_gpu(settings):
+    if settings.flash_attn != "auto" or uses_gpu(settings):
         return settings.flash_attn
     return "on" if quantised else "off"
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strata.engine.checkpoints import Stops
+from strata.engine.drafts.sources import Source
 from strata.engine.job import Job
 from strata.engine.sequences import LiveSequence
 from strata.errors import EngineError
@@ -30,7 +31,16 @@ class Task:
         self.was_overtaken = False
         # How far it had come when it was last parked.
         self.parked_at = 0
+        self.source: Source | None = None
         self.append(job.prompt)
+
+    @property
+    def room_tokens(self) -> int:
+        """How many more could be evaluated. A reply's last token never is."""
+        end, most = len(self._buffer), self.job.max_reply_tokens
+        if most is not None:
+            end = min(end, len(self.job.prompt) + most - 1)
+        return end - len(self.tokens)
 
     def append(self, tokens: Sequence[int] | Tokens) -> None:
         start, end = len(self.tokens), len(self.tokens) + len(tokens)
@@ -50,6 +60,8 @@ class Run:
     pin: Pin
     # The last batch that it took part in, so that long reads can take turns.
     last_batch: int = 0
+    # How far it had come before a wrong draft took it back.
+    reached: int = 0
 
     @property
     def position(self) -> int:

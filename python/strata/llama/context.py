@@ -40,6 +40,13 @@ class ContextOptions:
     cache_type_v: str
     # None for the whole batch.
     piece_tokens: int | None = None
+    # Rows of logits in a batch, beyond one for each sequence.
+    extra_rows: int = 0
+
+    @property
+    def computed_tokens(self) -> int:
+        """The most that are computed in one piece."""
+        return min(self.piece_tokens or self.batch_tokens, self.batch_tokens)
 
 
 class Context:
@@ -48,9 +55,10 @@ class Context:
     def __init__(self, weights: Weights, options: ContextOptions) -> None:
         params = llama_cpp.llama_context_default_params()
         params.n_ctx = options.cells
-        params.n_seq_max = params.n_outputs_max = options.sequences
+        params.n_seq_max = options.sequences
+        params.n_outputs_max = min(options.sequences + options.extra_rows, options.batch_tokens)
         params.n_batch = options.batch_tokens
-        params.n_ubatch = min(options.piece_tokens or options.batch_tokens, options.batch_tokens)
+        params.n_ubatch = options.computed_tokens
         params.n_threads = params.n_threads_batch = options.threads
         params.flash_attn_type = _FLASH_ATTENTION[options.flash_attention]
         params.type_k = CACHE_TYPES[options.cache_type_k]

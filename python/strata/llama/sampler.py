@@ -59,13 +59,11 @@ def chain_options(sampling: Sampling, defaults: ChainOptions, context_tokens: in
     if options.repeat_penalty <= 0:
         raise InvalidRequestError("repeat_penalty must be above 0", "repeat_penalty")
     last_n = options.repeat_last_n
-    # As in llama-server, a seed of -1 asks for a random one.
-    is_seeded = sampling.seed not in (None, -1)
     return replace(
         options,
         top_k=min(max(options.top_k, 0), 2**31 - 1),
         repeat_last_n=context_tokens if last_n < 0 else min(last_n, context_tokens),
-        seed=options.seed % _SEEDS if is_seeded else secrets.randbelow(_SEEDS),
+        seed=options.seed % _SEEDS if sampling.is_seeded else secrets.randbelow(_SEEDS),
     )
 
 

@@ -24,6 +24,8 @@ def finished_line(id: str, route: str, finished: Finished, call_names: Sequence[
         fields.append(f"read_ahead={report.read_ahead_tokens}")
     fields.append(f"wrote={len(finished.reply_ids)} stop={finished.reason}")
     fields.append(f"first_token={timings.first_token_seconds:.3f} seconds={seconds:.3f}")
+    if finished.drafted_tokens:
+        fields.append(f"drafted={finished.drafted_tokens} accepted={finished.accepted_tokens}")
     if call_names:
         fields.append(f"calls={quoted(','.join(call_names))}")
     fields += (_slip_field("repair", repair) for repair in report.repairs)

@@ -24,6 +24,8 @@ class Metrics:
         self._missed = self._counter("miss_tokens", "Re-read tokens by their cause", "cause")
         self._read_ahead = self._counter("read_ahead_tokens", "Tokens evaluated while idle")
         self._reply = self._counter("reply_tokens", "Tokens of replies")
+        self._drafted = self._counter("drafted_tokens", "Tokens evaluated on a guess")
+        self._accepted = self._counter("accepted_tokens", "Drafted tokens that were then sampled")
         self._repairs = self._counter("repairs", "Slips of the model's that were repaired", "kind")
         self._broken = self._counter("broken_calls", "Calls that could not be read", "kind")
         self._first_token = self._histogram("time_to_first_token_seconds", "Time to first token")
@@ -38,6 +40,8 @@ class Metrics:
         for miss in report.misses:
             self._missed.labels(miss.cause).inc(miss.tokens)
         self._reply.inc(len(finished.reply_ids))
+        self._drafted.inc(finished.drafted_tokens)
+        self._accepted.inc(finished.accepted_tokens)
         for repair in report.repairs:
             self._repairs.labels(repair.kind).inc()
         for call in report.broken_calls:

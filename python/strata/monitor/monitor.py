@@ -102,6 +102,8 @@ class Monitor:
             stop_reason=finished.reason,
             reply_tokens=len(finished.reply_ids),
             written_tokens=len(finished.reply_ids),
+            drafted_tokens=finished.drafted_tokens,
+            accepted_tokens=finished.accepted_tokens,
             calls=tuple(map(clipped, call_names)),
         )
         self.metrics.finished(request.view.route, finished)

@@ -32,6 +32,9 @@ class RequestView(Struct, frozen=True):
     # The reply so far, while it is being written.
     written_tokens: int = 0
     tokens_per_second: float | None = None
+    # Once it has ended.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class History:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -41,6 +41,7 @@ class Generation:
         self._plan, self._turn, self._reply, self._monitor = plan, turn, reply, monitor
         self.made_calls = False
         self._written_tokens = self._lost_tokens = 0
+        self._drafted_tokens = self._accepted_tokens = 0
         self._report: Report | None = None
         self._queued_at = self._started_at = time.perf_counter()
         self._first_token_at: float | None = None
@@ -64,6 +65,13 @@ class Generation:
             self._written_tokens += len(step.tokens)
             self._monitor.wrote(self._reply.id, self._written_tokens)
         return step
+
+    def forced(self) -> Sequence[int]:
+        return self._turn.forced()
+
+    def drafted(self, tokens: int, accepted: int) -> None:
+        self._drafted_tokens += tokens
+        self._accepted_tokens += accepted
 
     def ended(self, error: StrataError | None) -> None:
         if error is not None:
@@ -112,6 +120,8 @@ class Generation:
             self._plan.tokens,
             sampled.ids,
             sampled.reasoning_tokens,
+            drafted_tokens=self._drafted_tokens,
+            accepted_tokens=self._accepted_tokens,
             fills_context=sampled.reason == "length" and len(sampled.ids) >= self._plan.room_tokens,
         )
 

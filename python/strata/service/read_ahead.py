@@ -41,6 +41,12 @@ class _Reading:
     def advance(self, logits: Logits) -> Step:
         return Step()
 
+    def forced(self) -> tuple[()]:
+        return ()
+
+    def drafted(self, tokens: int, accepted: int) -> None:
+        pass
+
     def ended(self, error: StrataError | None) -> None:
         if error and not isinstance(error, OverloadedError):
             log.warning("a read-ahead failed: %s", error)

@@ -14,6 +14,7 @@ from strata.llama import Model
 from strata.monitor import Monitor
 from strata.prompt import Materials, Prompt, PromptBuilder, answer_note, new_turn_id
 from strata.request import RawPrompt, Request
+from strata.service.echo import echo_of
 from strata.service.explain import Expectation, Explainer
 from strata.service.generation import Generation, Plan
 from strata.service.preparer import Preparer
@@ -42,6 +43,7 @@ class Service:
             self.context_tokens = self.model.context_tokens
             vocabulary = self.model.vocabulary
             chat_format = load_format(vocabulary, self.model.chat_template, settings)
+            self._dialect = chat_format.dialect
             log.info("dialect: %s", chat_format.dialect.name)
             if chat_format.warning:
                 log.warning(chat_format.warning)
@@ -122,11 +124,12 @@ class Service:
         if room < 1:
             raise ContextOverflowError(len(tokens), self._builder.max_prompt_tokens)
         reply = EventStream(turn_id, len(tokens), loop)
+        max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
         turn = self._turns.create(
             request,
             tools=prompt.tools if prompt else (),
             opening=prompt.ids.opening if prompt else "",
-            max_tokens=room if request.max_tokens is None else min(request.max_tokens, room),
+            max_tokens=max_tokens,
             sampler=self.model.sampler(request.sampling),
             emit=reply.put,
         )
@@ -138,7 +141,10 @@ class Service:
             partial(self._remember, request, prompt, turn_id),
         )
         job = Job(scope, tokens, Generation(plan, turn, reply, self.monitor, self._recorder))
-        job.save_state = request.save_state
+        job.save_state, job.max_reply_tokens = request.save_state, max_tokens
+        job.is_seeded = request.sampling.is_seeded
+        if self.engine.memory.draft_tokens:
+            job.echo = echo_of(request, self._dialect, self.model.vocabulary)
         if prompt is not None:
             job.system_end, job.last_user_start = prompt.ids.system_end, prompt.ids.last_user_start
         return reply, job, prompt

@@ -45,6 +45,7 @@ function counts(request, tokens) {
     tokens.reread && `${count(tokens.reread)} re-read`,
     `${count(tokens.new)} new`,
     tokens.unread && `${count(tokens.unread)} unread`,
+    request.drafted_tokens && `${count(request.accepted_tokens)} of ${count(request.drafted_tokens)} drafted tokens accepted`,
   ].filter(Boolean).join(" · ");
 }
 

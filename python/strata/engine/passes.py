@@ -1,0 +1,76 @@
+"""One pass of the model: what goes into it, and what is left of it in each sequence."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+
+from strata.engine.batching import Chunk, compose
+from strata.engine.drafts.planner import DraftPlanner
+from strata.engine.memory import Memory
+from strata.engine.sequences import LiveSequences
+from strata.engine.task import Run
+from strata.llama.batch import Span
+from strata.tokens import Logits
+
+
+@dataclass(slots=True)
+class Outcome:
+    run: Run
+    # Where the pass began, and the row that follows the run's own tokens.
+    start: int
+    row: Logits | None
+    # Each drafted token, with the row that follows it.
+    draft: Sequence[tuple[int, Logits | None]] = ()
+    accepted: int = 0
+
+
+class Passes:
+    def __init__(self, memory: Memory, live: LiveSequences, planner: DraftPlanner) -> None:
+        self._memory, self._live, self._planner = memory, live, planner
+
+    def plan(self, runs: Sequence[Run]) -> Sequence[Chunk]:
+        options = self._memory.context.options
+        # Flash attention skips the cells that are masked.
+        padding_cells = self._live.padding_cells if options.flash_attention == "off" else None
+        if not (chunks := compose(runs, options.batch_tokens, padding_cells)):
+            return []
+        # A run that is left out has been promised its cells.
+        return self._planner.with_drafts(chunks) if len(chunks) == len(runs) else chunks
+
+    @contextmanager
+    def drafting(self, chunks: Sequence[Chunk]) -> Iterator[None]:
+        """Around `evaluate` and `settle`."""
+        drafted = [chunk.run.sequence.id for chunk in chunks if chunk.draft]
+        try:
+            for sequence in drafted:
+                self._memory.before_draft(sequence)
+            yield
+        finally:
+            for sequence in drafted:
+                self._memory.after_draft(sequence)
+
+    def evaluate(self, chunks: Sequence[Chunk]) -> list[Outcome]:
+        """Each run then stands at the end of its chunk, with any draft unaccounted for."""
+        spans: list[Span] = [span for chunk in chunks for span in chunk.spans()]
+        with self._planner.timing(chunks):
+            rows = iter(self._memory.context.decode(spans))
+        outcomes = []
+        for chunk in chunks:
+            run, (row, *later) = chunk.run, islice(rows, 1 + len(chunk.draft))
+            draft = list(zip(chunk.draft, later, strict=True))
+            outcomes.append(Outcome(run, run.position, row, draft))
+            self._live.extend(run.sequence, run.task.tokens[: chunk.end])
+        return outcomes
+
+    def accept(self, outcome: Outcome) -> None:
+        """The next token of its draft was sampled."""
+        run = outcome.run
+        outcome.accepted += 1
+        self._live.extend(run.sequence, run.task.tokens[: run.position + 1])
+
+    def settle(self, outcome: Outcome) -> None:
+        """Take back what is left of its draft, before anything is saved."""
+        if outcome.accepted < len(outcome.draft):
+            outcome.run.reached = outcome.run.position
+            self._live.take_back(outcome.run.sequence, outcome.start)
