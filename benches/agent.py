@@ -87,6 +87,7 @@ class Agent:
     def __init__(self, server: Server, scene: Scene, name: str, pause_seconds: float = 0) -> None:
         self.server, self.scene, self.name = server, scene, name
         self.pause_seconds = pause_seconds
+        self.lap = 0
         self.probes: list[Probe] = []
         self.after_probe: Callable[[Probe], None] = lambda _: None
         self._numbers = count(1)

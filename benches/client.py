@@ -30,6 +30,20 @@ class Reply:
     read_tokens: int | None = None
     reply_tokens: int | None = None
 
+    @property
+    def written_tokens(self) -> int:
+        if self.reply_tokens is None:
+            raise WorkloadError("the server reports no usage")
+        return self.reply_tokens
+
+    @property
+    def tokens_per_second(self) -> float:
+        """After the first, which comes with the prompt."""
+        seconds = self.last_token_seconds - self.first_token_seconds
+        if seconds <= 0:
+            raise WorkloadError("the reply came in one piece")
+        return (self.written_tokens - 1) / seconds
+
     def message(self) -> Json:
         """The turn as a faithful client sends it back."""
         message: Json = {"role": "assistant", "content": self.text}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from benches.results import Results, Row
+from benches.table import as_table
 from benches.targets import judge
 
 _COLUMNS = (
@@ -18,6 +19,8 @@ def as_json(results: Results) -> str:
     for row, entry in zip(results.rows, document["rows"], strict=True):
         for name in ("read_tokens", "floor_tokens", "median_seconds", "p95_seconds"):
             entry[name] = getattr(row, name)
+    for figure, entry in zip(results.figures, document["figures"], strict=True):
+        entry["value"] = figure.value
     return json.dumps(document, indent=1) + "\n"
 
 
@@ -30,6 +33,7 @@ def as_markdown(results: Results) -> str:
     sections["Speed"] = _table(
         ("measure", "server", "value"), [(f.name, f.server, f"{f.value:,.2f}") for f in figures]
     )
+    sections["Side by side"] = as_table(results).rstrip()
     sections["Targets"] = _table(
         ("measure", "target", "ratio", "met"),
         [(v.subject, v.target, f"{v.ratio:.2f}", "yes" if v.met else "NO") for v in judge(results)],

@@ -7,6 +7,9 @@ import numpy as np
 
 from benches.limit import Limit
 
+# What one lap of a speed test gives, by the name of the measure.
+Figures = dict[str, float]
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -51,7 +54,12 @@ class Row:
 class Figure:
     name: str
     server: str
-    value: float
+    # By lap. One that failed is missing.
+    laps: dict[int, float]
+
+    @property
+    def value(self) -> float:
+        return median(self.laps.values())
 
 
 @dataclass

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
-from gguf import GGUFReader
+from llama_cpp import Llama
 
 from benches.client import Json, WorkloadError
 from strata.errors import StartupError, StrataError
@@ -28,16 +28,14 @@ class Extent:
 class Ruler:
     def __init__(self, model: Path, tools: Sequence[Json]) -> None:
         self.vocabulary = vocabulary = load_vocabulary(model)
-        metadata = {name: field.contents for name, field in GGUFReader(model).fields.items()}
+        metadata = Llama(str(model), vocab_only=True, verbose=False).metadata
         if "tokenizer.chat_template" not in metadata:
             raise StartupError(f"{model} has no chat template")
-        source = metadata["tokenizer.chat_template"]()
+        source = metadata["tokenizer.chat_template"]
         self._template = Template(source, vocabulary.bos_text, vocabulary.eos_text)
         self._tools = tools
-        self.trained_tokens: int = metadata[
-            f"{metadata['general.architecture']()}.context_length"
-        ]()
-        self.is_scripted: bool = metadata.get("general.name", str)().startswith("scripted-")
+        self.trained_tokens = int(metadata[f"{metadata['general.architecture']}.context_length"])
+        self.is_scripted: bool = metadata.get("general.name", "").startswith("scripted-")
 
     def count(self, messages: Sequence[Json]) -> int:
         return len(self._tokens(messages))

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from importlib.metadata import version
+from itertools import groupby
 from pathlib import Path
-from statistics import median
 from tempfile import TemporaryDirectory
 
 import psutil
@@ -17,10 +17,10 @@ from tqdm import tqdm
 
 from benches.agent import REPLY_TOKENS, TOOLS, Agent, Probe, Scene
 from benches.client import WorkloadError
-from benches.limit import BATCH_TOKENS, BareModel, Limit
+from benches.limit import BareModel, Limit
 from benches.plan import SPEED_CONTEXT_TOKENS, Plan
 from benches.results import Figure, Results, Row, Sample
-from benches.ruler import Extent, Ruler
+from benches.ruler import Ruler
 from benches.servers import Launch, Server
 from benches.speed import SPEED_TESTS
 from benches.workloads import WORKLOADS
@@ -38,8 +38,6 @@ def describe_setup(plan: Plan) -> dict[str, str]:
         "memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
         "system": f"{platform.system()}, Python {platform.python_version()}",
         "versions": ", ".join(f"{n} {version(n)}" for n in ("strata-server", "llama-cpp-python")),
-        "model": plan.model.name,
-        "model for raw speed": plan.raw_model.name,
         "threads": str(plan.threads),
         "rounds": str(plan.rounds),
     }
@@ -52,14 +50,12 @@ class Stage:
         self.scene, self._plan = scene, plan
         self.servers: dict[str, Server] = {}
         self.bare = BareModel(model, plan.threads) if plan.measure_limit else None
-        full_batch = Extent(scene.context_tokens, BATCH_TOKENS)
         # llama-server shares no cells between its slots, so four agents each need their own.
         room = 2 * scene.context_tokens + max(8, plan.rounds + 1) * REPLY_TOKENS
         self._launch = Launch(
             model=model,
             ctx_size=min(room, scene.ruler.trained_tokens),
             threads=plan.threads,
-            flash=self.bare.limit(full_batch).flash if self.bare else "on",
             scratch=scratch,
         )
 
@@ -88,20 +84,23 @@ class Run:
         plan = self._plan
         with self._progress:
             for tokens in plan.contexts:
-                if workloads := plan.at(tokens):
-                    with self._stage(f"{tokens:,} tokens", plan.model, tokens) as stage:
+                if workloads := plan.servers_of(WORKLOADS):
+                    with self._stage(f"{tokens:,} tokens", "fixture", tokens) as stage:
                         for number, (workload, servers) in enumerate(workloads.items()):
                             # No server always goes first.
                             self._workload(stage, workload, servers[:: -1 if number % 2 else 1])
-            for test, servers in plan.speed_tests().items():
-                model = plan.raw_model if test == "raw" else plan.model
-                with self._stage(test, model, SPEED_CONTEXT_TOKENS) as stage:
-                    self._speed_test(stage, test, servers)
+            tests = plan.servers_of(SPEED_TESTS)
+            for kind, names in groupby(tests, lambda name: SPEED_TESTS[name].model):
+                with self._stage(f"speed on the {kind} model", kind, SPEED_CONTEXT_TOKENS) as stage:
+                    for name in names:
+                        self._speed_test(stage, name, tests[name])
         return self.results
 
     @contextmanager
-    def _stage(self, name: str, model: Path, tokens: int) -> Iterator[Stage]:
+    def _stage(self, name: str, kind: str, tokens: int) -> Iterator[Stage]:
         self._progress.set_description_str(f"{name}: setting up")
+        model = self._plan.models[kind]()
+        self.results.setup[f"{kind} model"] = model.name
         ruler = self._ruler(model)
         if tokens >= ruler.trained_tokens:
             raise StartupError(f"{model.name} holds {ruler.trained_tokens} tokens: see --contexts")
@@ -165,13 +164,15 @@ class Run:
         return row
 
     def _speed_test(self, stage: Stage, test: str, servers: list[str]) -> None:
-        values: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+        values: defaultdict[tuple[str, str], dict[int, float]] = defaultdict(dict)
         for lap in range(self._plan.laps(test)):
             for server in servers[:: -1 if lap % 2 else 1]:
                 with self._turn(f"{test}, {server}"):
                     agent = stage.agent(server, f"{test} {lap}")
+                    agent.lap = lap
                     with agent.server.running_alone():
-                        figures = SPEED_TESTS[test](agent, self._plan.rounds)
+                        figures = SPEED_TESTS[test].run(agent, self._plan.rounds)
                     for name, value in figures.items():
-                        values[name, server].append(value)
-        self.results.figures += [Figure(*key, median(found)) for key, found in values.items()]
+                        values[name, server][lap] = value
+        self.results.figures += [Figure(*key, laps) for key, laps in values.items()]
+        self._save(self.results)

@@ -32,8 +32,6 @@ class Launch:
     model: Path
     ctx_size: int
     threads: int
-    # For llama.cpp's servers. Strata runs on its own default.
-    flash: str
     scratch: Path
 
 
@@ -212,9 +210,9 @@ class StrataServer(LocalServer):
 class LlamaServer(LocalServer):
     """On its defaults: four slots in one unified cache, checkpoints, and a prompt cache in RAM."""
 
-    def __init__(self, name: str, launch: Launch, path: Path, flash: str) -> None:
+    def __init__(self, name: str, launch: Launch, path: Path, *flags: str) -> None:
         command: list[object] = [path, "--model", launch.model, "--ctx-size", launch.ctx_size]
-        command += ["--threads", launch.threads, "--flash-attn", flash, "--offline"]
+        command += ["--threads", launch.threads, "--offline", *flags]
         super().__init__(name, command)
 
 
@@ -229,7 +227,7 @@ class PythonServer(LocalServer):
             "n_threads": launch.threads,
             "n_threads_batch": launch.threads,
             "n_gpu_layers": -1,
-            "flash_attn": launch.flash == "on",
+            "flash_attn": True,
             # The default computes logits for every token of a prompt.
             "logits_all": False,
         }

@@ -1,29 +1,25 @@
 """Speed apart from the cache: raw prefill and decode, parallel agents, and idle neighbours."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Literal
 
+from benches import writing
 from benches.agent import BRIEF, Agent, past_round, text
-from benches.client import Reply, WorkloadError
+from benches.results import Figures
 
 PREFILL = "cold prefill, tokens/s"
 DECODE = "decode, tokens/s"
 PARALLEL = "four agents, tokens/s"
 IDLE = "time beside idle conversations / alone"
 
-Figures = dict[str, float]
-
 _PROMPT_TOKENS = 1024
 _DECODE_TOKENS = 128
 _PARALLEL_AGENTS = 4
 _PARALLEL_ROUNDS = 2
 _IDLE_CONVERSATIONS = 3
-
-
-def _reply_tokens(reply: Reply) -> int:
-    if reply.reply_tokens is None:
-        raise WorkloadError("the server reports no usage")
-    return reply.reply_tokens
 
 
 def raw(agent: Agent, _rounds: int) -> Figures:
@@ -34,12 +30,9 @@ def raw(agent: Agent, _rounds: int) -> Figures:
     # In the system text, so that a template's default one is no cached prefix.
     messages = [text("system", agent.unique(_PROMPT_TOKENS)), text("user", "Tell a story.")]
     reply = agent.send(messages, fields | endless)
-    seconds = reply.last_token_seconds - reply.first_token_seconds
-    if seconds <= 0:
-        raise WorkloadError("the reply came in one piece")
     return {
         PREFILL: ruler.count(messages) / reply.first_token_seconds,
-        DECODE: (_reply_tokens(reply) - 1) / seconds,
+        DECODE: reply.tokens_per_second,
     }
 
 
@@ -52,7 +45,7 @@ def parallel(agent: Agent, _rounds: int) -> Figures:
         messages, tokens = openings[member], 0
         for _ in range(_PARALLEL_ROUNDS):
             reply = member.send(messages)
-            tokens += _reply_tokens(reply)
+            tokens += reply.written_tokens
             messages += member.answered(reply)
         return tokens
 
@@ -84,5 +77,22 @@ def idle(agent: Agent, rounds: int) -> Figures:
     return {IDLE: active_seconds() / alone}
 
 
+@dataclass(frozen=True)
+class SpeedTest:
+    run: Callable[[Agent, int], Figures]
+    # Tests in a row that have the same model share its servers.
+    model: Literal["fixture", "small", "trained"]
+    # For each of `--rounds`. A close ratio needs more.
+    laps: int = 1
+
+
 # `idle` comes first, while its server holds nothing else.
-SPEED_TESTS = {"idle": idle, "parallel": parallel, "raw": raw}
+SPEED_TESTS = {
+    "idle": SpeedTest(idle, "fixture"),
+    "parallel": SpeedTest(parallel, "fixture"),
+    "misses": SpeedTest(writing.misses, "fixture", laps=5),
+    "raw": SpeedTest(raw, "small"),
+    "round": SpeedTest(writing.agent_round, "trained"),
+    "prose": SpeedTest(writing.prose, "trained", laps=3),
+    "four-agents": SpeedTest(writing.four_agents, "trained", laps=2),
+}

@@ -7,9 +7,10 @@ from benches.plan import SHORT_TOKENS
 from benches.results import Results, Row
 from benches.speed import DECODE, IDLE, PARALLEL, PREFILL
 from benches.workloads import WORKLOADS
+from benches.writing import FOUR_AGENTS, MISSES, PROSE, REWRITE
 
-# Of the two flash-attention settings, the better result counts.
-RIVALS = ("llama-server", "llama-server-alt")
+# Of its settings, the better result counts.
+RIVAL = "llama-server"
 NEAR_RATIO, NEAR_SECONDS = 1.15, 0.005
 TIMES_FASTER = {
     "reasoning-dropped": 3,
@@ -18,8 +19,10 @@ TIMES_FASTER = {
     "next-turn-paused": 10,
     "restart": 10,
 }
-SPEED_SHARE = {PREFILL: 0.95, DECODE: 0.95, PARALLEL: 0.9}
+SPEED_SHARE = {PREFILL: 0.95, DECODE: 0.95, PARALLEL: 0.9, REWRITE: 1.5}
 IDLE_RATIO = 1.1
+# With drafts, against none.
+DRAFTS_SHARE = 0.97
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ def _against_rival(results: Results, row: Row) -> Iterator[Verdict]:
     rivals = [
         other.median_seconds
         for other in results.rows
-        if other.server in RIVALS and _subject(other) == _subject(row)
+        if other.server.startswith(RIVAL) and _subject(other) == _subject(row)
     ]
     if rivals and row.workload == "faithful":
         yield _near(row, "llama-server's time", min(rivals))
@@ -69,9 +72,14 @@ def _against_rival(results: Results, row: Row) -> Iterator[Verdict]:
 
 def _speeds(results: Results) -> Iterator[Verdict]:
     for own in (figure for figure in results.figures if figure.server == "strata"):
-        rivals = [f.value for f in results.figures if f.name == own.name and f.server in RIVALS]
+        others = {f.server: f.value for f in results.figures if f.name == own.name}
+        rivals = [value for server, value in others.items() if server.startswith(RIVAL)]
+        if own.name in (PROSE, FOUR_AGENTS, MISSES) and "strata-no-drafts" in others:
+            ratio = own.value / others["strata-no-drafts"]
+            target = f"at least {DRAFTS_SHARE} x its own without drafts"
+            yield Verdict(own.name, target, ratio, ratio >= DRAFTS_SHARE)
         if own.name == IDLE:
             yield Verdict(own.name, f"at most {IDLE_RATIO}", own.value, own.value <= IDLE_RATIO)
-        elif rivals:
+        elif rivals and own.name in SPEED_SHARE:
             ratio, share = own.value / max(rivals), SPEED_SHARE[own.name]
             yield Verdict(own.name, f"at least {share} x llama-server's", ratio, ratio >= share)

@@ -1,14 +1,17 @@
 """The Rust core, each case beside a plain Python version: `pytest benches/test_core.py`."""
 
-from itertools import count, pairwise
+import sysconfig
+from itertools import count, cycle, pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from strata._core import Budget, StateIndex
+from strata._core import Budget, Drafter, StateIndex
+from strata.llama import load_vocabulary
 from strata.settings import Settings
 from strata.store import CheckpointKind, Layout, RecordStore, StateStore
+from tests.support.assets import vocabulary_path
 
 SCOPE = b"scope"
 LENGTH = 100_000
@@ -198,3 +201,17 @@ def test_restart_and_load_8000_tokens_of_4_kib(benchmark, tmp_path):
         store.add_segment(SCOPE, tokens[: start + 400], start, np.ones(400 * 4096, np.uint8))
     store.close()
     assert len(benchmark(restart).segments) == 20
+
+
+@pytest.mark.parametrize("length", [LENGTH, 10 * LENGTH])
+def test_propose_a_draft(benchmark, length):
+    """In real code, whose common runs have many places. Every draft here is of full length."""
+    vocabulary = load_vocabulary(vocabulary_path("qwen35"))
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    tokens = np.concatenate([vocabulary.tokenize(file.read_text()) for file in files])[:length]
+    drafter = Drafter(2 * len(tokens))
+    drafter.begin(tokens, tokens[:0], False)
+    benchmark.extra_info["bytes a token"] = drafter.size_bytes / len(tokens)
+    ends = np.linspace(100, len(tokens) - 100, 1000, dtype=int)
+    replies = cycle([drafter.begin(tokens[end - 64 : end], tokens[:0], False) for end in ends])
+    benchmark(lambda: drafter.propose(next(replies), (), 63))

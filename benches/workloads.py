@@ -11,12 +11,13 @@ from benches.client import Json, WorkloadError
 from benches.ruler import arguments_of
 
 AGENTS = 6
-# Of the scripted model's 200 tokens of thinking.
-THINKING_BUDGET_TOKENS = 150
+# Of the scripted model's 100 tokens of thinking.
+THINKING_BUDGET_TOKENS = 75
 
 
 @dataclass(frozen=True)
 class Workload:
+    title: str
     run: Callable[[Agent, int], None]
     # It only appends, to a conversation that is still live.
     appends: bool = False
@@ -149,18 +150,30 @@ def budget_then_edit(agent: Agent, rounds: int) -> None:
 
 # In running order: those that leave the shared opening in every cache come first.
 WORKLOADS = {
-    "faithful": Workload(tool_loop, appends=True),
-    "reasoning-dropped": Workload(partial(tool_loop, replay=drop_reasoning), appends=True),
-    "keys-sorted": Workload(partial(tool_loop, replay=sort_keys), appends=True),
-    "ids-renamed": Workload(partial(tool_loop, replay=rename_ids), appends=True),
-    "budget-then-edit": Workload(budget_then_edit),
-    "retry": Workload(retry),
-    "late-edit": Workload(late_edit),
-    "six-agents": Workload(six_agents),
-    "side-requests": Workload(partial(tool_loop, between=_title_and_sub_agent)),
-    "restart": Workload(partial(tool_loop, between=lambda agent: agent.server.restart())),
-    "reminder": Workload(reminder, appends=True),
-    "next-turn": Workload(partial(next_turn, paused=False)),
-    "next-turn-paused": Workload(partial(next_turn, paused=True)),
-    "changed-system": Workload(changed_system),
+    "faithful": Workload("a client that changes nothing", tool_loop, appends=True),
+    "reasoning-dropped": Workload(
+        "the reasoning is dropped", partial(tool_loop, replay=drop_reasoning), appends=True
+    ),
+    "keys-sorted": Workload(
+        "the arguments' keys are sorted", partial(tool_loop, replay=sort_keys), appends=True
+    ),
+    "ids-renamed": Workload(
+        "the ids are renamed", partial(tool_loop, replay=rename_ids), appends=True
+    ),
+    "budget-then-edit": Workload("a call is edited after a wrap-up", budget_then_edit),
+    "retry": Workload("a retry", retry),
+    "late-edit": Workload("an earlier result is edited", late_edit),
+    "six-agents": Workload("six agents take turns", six_agents),
+    "side-requests": Workload(
+        "side requests come between rounds", partial(tool_loop, between=_title_and_sub_agent)
+    ),
+    "restart": Workload(
+        "after a restart", partial(tool_loop, between=lambda agent: agent.server.restart())
+    ),
+    "reminder": Workload("a reminder comes with the result", reminder, appends=True),
+    "next-turn": Workload("the next user turn, at once", partial(next_turn, paused=False)),
+    "next-turn-paused": Workload(
+        "the next user turn, after a pause", partial(next_turn, paused=True)
+    ),
+    "changed-system": Workload("the system text changes", changed_system),
 }
