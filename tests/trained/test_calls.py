@@ -1,4 +1,4 @@
-"""Whether the prompt leads a trained model to call a tool of its own accord."""
+"""Whether the prompt leads a trained model to call a tool of its own accord, and to answer well."""
 
 import json
 
@@ -43,3 +43,14 @@ def test_plain_tasks_start_with_a_call(agent):
         calls = [(call.name, json.loads(call.arguments)) for call in whole]
         called.append(not turn.text and calls == [("read", {"path": path})])
     assert sum(called) >= 3, called
+
+
+def test_an_answer_follows_what_its_schema_says_the_keys_mean(agent):
+    """The grammar gives only the keys, which tell the model nothing here."""
+    meanings = {"a": "The country's capital", "b": "The country's currency"}
+    properties = {key: {"type": "string", "description": text} for key, text in meanings.items()}
+    schema = {"properties": properties, "required": [*meanings], "additionalProperties": False}
+    fields = PLAIN | {"json_schema": {"type": "object"} | schema}
+    answer = json.loads(agent.ask([user("Japan.")], [], max_tokens=40, extra=fields).turn.text)
+    assert "Tokyo" in answer["a"]
+    assert "yen" in answer["b"].lower()
