@@ -140,3 +140,20 @@ def test_a_schema_that_is_itself_is_refused_before_the_stream_if_it_is_strict(se
         response = server.http.post(PATHS["chat"], json=request)
         assert response.status_code == status
         assert ("itself" in response.text, '"error"' in response.text) == (strict, strict)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"const": -(2**63)},
+        {"const": {"a": [1 - 2**63]}},
+        {"type": "integer", "enum": [1, -1e19]},
+        {"type": "integer", "minimum": -(2**63), "maximum": -(2**63)},
+    ],
+)
+def test_a_number_that_llguidance_cannot_negate_is_refused_if_strict(server, value):
+    for strict, status in ((True, 400), (False, 200)):
+        schema = {"schema": {"type": "object", "properties": {"n": value}}, "strict": strict}
+        format = {"type": "json_schema", "json_schema": schema}
+        request = body("chat", response_format=format, max_tokens=1)
+        assert server.http.post(PATHS["chat"], json=request).status_code == status

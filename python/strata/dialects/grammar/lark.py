@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from strata.dialects.grammar.rewrite import demands_a_huge_negative
 from strata.dialects.parsing.arguments import quote
 from strata.dialects.schema import Schema
 from strata.pacing import pace
@@ -85,6 +86,8 @@ class Lark:
 
     def json(self, schema: Schema, *, strict: bool, indented: bool = False) -> str:
         """White space is bounded, or a weak model would write it for ever."""
+        if demands_a_huge_negative(schema):
+            raise SchemaError("it demands a number below -9e18")
         options: Schema = {"lenient": not strict, "coerce_one_of": not strict}
         if indented:
             options["whitespace_pattern"] = r" |\n[ \t]{0,40}"

@@ -12,11 +12,24 @@ _HOLD_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "de
 _BOUND_SIGNS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 # llguidance overflows on the bounds of a 64-bit integer.
 _LARGEST_BOUND = 9 * 10**18
+_CAP_A_NUMBER = frozenset({"const", "enum", "maximum", "exclusiveMaximum"})
 
 
 def normalised(schema: Schema) -> Schema:
     """Without the spellings that llguidance misreads. It allows no value that was not allowed."""
     return mapping(_mapped(schema, _normalised))
+
+
+def demands_a_huge_negative(node: Any, is_demanded: bool = False) -> bool:
+    """llguidance recurses for ever on such a number. A reference may lead anywhere in `node`."""
+    if isinstance(node, dict):
+        return any(
+            demands_a_huge_negative(value, is_demanded or key in _CAP_A_NUMBER)
+            for key, value in node.items()
+        )
+    if isinstance(node, list):
+        return any(demands_a_huge_negative(item, is_demanded) for item in node)
+    return is_demanded and isinstance(node, int | float) and node < -_LARGEST_BOUND
 
 
 def without_patterns(schema: Schema) -> Schema:
