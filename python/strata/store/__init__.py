@@ -1,6 +1,6 @@
 """What Strata keeps between requests: model state, which can be recomputed, and records.
 
-Thread: any, under each store's lock; state files are written by one of its own.
+Thread: any, under each store's lock; state files are written and read by two of its own.
 May import: the Rust core, and monitor.
 """
 
