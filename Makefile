@@ -52,7 +52,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 backend: | $(BIN)/pip
-	@$(BIN)/python -P python/strata/backends.py .venv/backend $(BACKEND)
+	@$(BIN)/python -P python/strata/system/backends.py .venv/backend $(BACKEND)
 
 # The install is editable, so only a change to the Rust core or to the dependencies repeats it.
 .venv/installed: pyproject.toml $(CORE) | backend

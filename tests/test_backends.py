@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from strata import backends
+from strata.system import backends
 from tests.support.assets import ROOT
 
 TOOLS = {
@@ -129,6 +129,6 @@ def test_a_change_rebuilds_and_a_choice_is_kept(having, built, monkeypatch):
 
 def test_make_hands_its_choice_to_a_script_that_needs_nothing_installed(tmp_path):
     dry = subprocess.run(["make", "-n", "run", "BACKEND=tpu"], cwd=ROOT, capture_output=True)
-    assert b"backends.py .venv/backend tpu" in dry.stdout
+    assert b"system/backends.py .venv/backend tpu" in dry.stdout
     command = [sys.executable, "-P", "-S", backends.__file__, tmp_path / "stamp", "tpu"]
     assert b"BACKEND must be one of auto" in subprocess.run(command, capture_output=True).stderr

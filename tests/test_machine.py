@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from strata.machine import available_cores, free_bytes
+from strata.system.machine import available_cores, free_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they are Linux machines")
 CPUS = "sys/devices/system/cpu"

@@ -51,7 +51,7 @@ class Conversation(Struct, frozen=True):
     prefill: str = ""
     # A compaction request: it lists no tools, but its history keeps those it was made under.
     inherits_tools: bool = False
-    # In base64, by the digests that their marks in the messages have. See `images.py`.
+    # In base64, by the digests that their marks in the messages have. See `images/ids.py`.
     images: dict[str, str] = {}
 
 

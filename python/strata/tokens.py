@@ -1,6 +1,7 @@
 """Token ids, and a model's tokenizer as the code that does not import llama.cpp sees it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -8,6 +9,16 @@ from numpy.typing import NDArray
 
 Tokens = NDArray[np.int32]
 Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """How a reply goes on after one row of logits."""
+
+    # Evaluated next, in one go: usually the sampled token. None at all ends the reply.
+    tokens: Sequence[int] = ()
+    # How many of `tokens` come before a live end, if there is one among them.
+    live_end_after: int | None = None
 
 
 class Vocabulary(Protocol):

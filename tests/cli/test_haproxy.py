@@ -9,7 +9,7 @@ import httpx
 import openai
 import pytest
 
-from strata.listening import bind
+from strata.system.listener import bind
 from tests.cli.loop import FLAGS, ToolLoop
 from tests.support.assets import ROOT, scripted
 from tests.support.process import ServerProcess, launch, wait_for

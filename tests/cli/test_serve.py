@@ -20,8 +20,8 @@ from strata.cli import COMMANDS, main
 from strata.cli.command import VARIABLES, settings_from
 from strata.cli.serve import serve
 from strata.errors import StartupError
-from strata.listening import bind
 from strata.settings import Settings
+from strata.system.listener import bind
 from tests.cli.loop import FLAGS, ToolLoop
 from tests.support.assets import ROOT, scripted
 from tests.support.process import STRATA, ServerProcess, environment, launch, wait_for

@@ -7,9 +7,9 @@ from dataclasses import astuple
 
 from strata.cli.command import settings_from
 from strata.cli.serve import serve
-from strata.engine.fit import fitted
-from strata.engine.fit.settle import choose, room_of, shape_of
-from strata.engine.options import context_options
+from strata.engine.setup.fit import fitted
+from strata.engine.setup.fit.settle import choose, room_of, shape_of
+from strata.engine.setup.options import context_options
 from strata.llama.context import Context
 from strata.llama.devices import chosen_gpus
 from strata.llama.usage import usage_by_device

@@ -7,11 +7,12 @@ from functools import cache
 import llama_cpp
 import numpy as np
 
-from strata.engine import Engine, Job, Step
+from strata.engine import Engine, Job
 from strata.llama import Model
 from strata.llama.batch import Span
 from strata.llama.context import Context, ContextOptions
 from strata.settings import Settings
+from strata.tokens import Step
 from tests.support.assets import scripted
 from tests.support.batches import entries_of
 

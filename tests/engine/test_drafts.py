@@ -2,9 +2,10 @@
 
 import pytest
 
-from strata.engine import Step, options
 from strata.engine.drafts import sources
-from strata.engine.memory import Memory
+from strata.engine.setup import options
+from strata.engine.state.memory import Memory
+from strata.tokens import Step
 from tests.engine.rig import MEMORIES, join, words
 from tests.engine.test_properties import what_follows
 from tests.support.drafts import dictate_drafts, evaluate_every_proposal

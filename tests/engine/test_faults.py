@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from strata.engine.checkpoints import CheckpointPolicy
-from strata.engine.memory import Memory
+from strata.engine.state.checkpoints import CheckpointPolicy
+from strata.engine.state.memory import Memory
 from strata.errors import EngineError
 from strata.llama.context import Context
 from strata.store import Pin

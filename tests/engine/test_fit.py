@@ -2,14 +2,14 @@
 
 import pytest
 
-from strata import machine
-from strata.engine.fit import fitted, settle
-from strata.engine.fit.rule import Room, Wishes, fit
-from strata.engine.fit.shape import Demand, Layer, Shape
-from strata.engine.sizing import sized
+from strata.engine.setup.fit import fitted, settle
+from strata.engine.setup.fit.rule import Room, Wishes, fit
+from strata.engine.setup.fit.shape import Demand, Layer, Shape
+from strata.engine.setup.sizing import sized
 from strata.errors import StartupError
 from strata.llama.devices import Gpu
 from strata.settings import MIB, Settings
+from strata.system import machine
 from tests.devices.estimate import assert_close, compare
 from tests.engine.rig import MEMORIES
 from tests.support.assets import scripted

@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from strata.engine import appendix
 from strata.engine.drafts.head import Head
-from strata.engine.memory import Memory
+from strata.engine.state import appendix
+from strata.engine.state.memory import Memory
 from strata.llama.batch import Span
 from strata.llama.context import Context
 from tests.engine.rig import ROUNDING, cold_logits, join, words

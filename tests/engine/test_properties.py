@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from strata.engine import Step
-from strata.engine.cells import CellMap
+from strata.engine.state.cells import CellMap
+from strata.tokens import Step
 from tests.engine.rig import join, words
 from tests.engine.test_reuse import every_mode
 from tests.support.drafts import dictate_drafts

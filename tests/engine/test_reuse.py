@@ -5,8 +5,8 @@ import logging
 import numpy as np
 import pytest
 
-from strata.engine import Step
-from strata.engine.memory import Memory
+from strata.engine.state.memory import Memory
+from strata.tokens import Step
 from tests.engine.rig import MEMORIES, ROUNDING, join, words
 
 SYSTEM = words(150, 1)

@@ -5,9 +5,9 @@ import threading
 import pytest
 
 from strata.engine import engine as engine_module
-from strata.engine.cache import StateCache
-from strata.engine.memory import Memory
 from strata.engine.scheduler import Scheduler
+from strata.engine.state.cache import StateCache
+from strata.engine.state.memory import Memory
 from strata.errors import EngineError, InvalidRequestError, OverloadedError
 from strata.llama.batch import Span
 from tests.engine.rig import MEMORIES, PATIENCE_SECONDS, ROUNDING, Client, cold_logits, join, words

@@ -4,8 +4,8 @@ import pytest
 from click.testing import CliRunner
 
 from strata.cli import main
-from strata.engine import options
-from strata.engine.memory import Memory
+from strata.engine.setup import options
+from strata.engine.state.memory import Memory
 from strata.errors import StartupError
 from strata.llama import Model
 from strata.settings import Settings

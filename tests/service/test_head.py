@@ -6,14 +6,14 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from strata import machine
-from strata.engine.drafts import head_file
 from strata.engine.drafts.costs import LearnedCurve, PassCosts
 from strata.engine.drafts.head import Head
 from strata.engine.drafts.prospects import StepCost
-from strata.engine.fit import fitted
-from strata.engine.fit.settle import choose, room_of, shape_of
+from strata.engine.setup import head_file
+from strata.engine.setup.fit import fitted
+from strata.engine.setup.fit.settle import choose, room_of, shape_of
 from strata.settings import MIB, Settings
+from strata.system import machine
 from tests.support.agent import WRITE_FILE
 from tests.support.assets import scripted
 from tests.support.cold import TOLERANCE, WITH_IDS, ColdModel

@@ -15,10 +15,10 @@ import pytest
 
 from strata.api.responses import archive
 from strata.engine import Engine
-from strata.pacing import pace
 from strata.prompt import PromptBuilder
 from strata.settings import MIB
 from strata.store.records.database import Database
+from strata.system.pacing import pace
 from strata.template.jinja import Template
 from tests.api.wire import PATHS, body, post
 from tests.support.agent import GREP, Agent, filler, forgetful, results

@@ -9,9 +9,9 @@ from contextlib import closing
 import msgspec
 import numpy as np
 
-from strata import images
 from strata.api.responses.archive import Archive
-from strata.engine.appendix import split
+from strata.engine.state.appendix import split
+from strata.images import ids as images
 from strata.request import Scope
 from strata.store import Layout
 from tests.store.fakes import SCOPE, add_record

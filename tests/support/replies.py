@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from strata.decoding import Sampled, TurnFactory
-from strata.engine.job import Step
 from strata.events import CallDelta, CallEnd, CallStart, ReasoningDelta, TextDelta
 from strata.request import Conversation, Request
 from strata.settings import Settings
+from strata.tokens import Step
 
 END = 256
 

@@ -12,11 +12,11 @@ import httpx
 import llama_cpp
 
 from strata.api.server import Server
-from strata.engine.memory import Memory
-from strata.listening import bind, url_of
+from strata.engine.state.memory import Memory
 from strata.monitor import Monitor
 from strata.service import Service
 from strata.settings import Settings
+from strata.system.listener import bind, url_of
 from tests.support.batches import entries_of
 
 # Drafts follow the clock, and so would the rounding. Their own tests choose them instead.

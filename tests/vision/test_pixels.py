@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from strata.errors import InvalidRequestError
-from strata.vision import pixels
+from strata.images import pixels
 from tests.support.pictures import noise, saved
 
 PICTURE = noise(0)

@@ -11,13 +11,13 @@ from click.testing import CliRunner
 from llama_cpp import mtmd_cpp
 from PIL import Image
 
-from strata import images
 from strata.api.limits import MAX_IMAGES
 from strata.cli.connect import connect
-from strata.engine.fit.settle import shape_of
+from strata.engine.setup.fit.settle import shape_of
 from strata.errors import StartupError
+from strata.images import ids as images
+from strata.images import pixels
 from strata.settings import Settings
-from strata.vision import pixels
 from tests.api.wire import floor_of
 from tests.support.agent import SLACK_TOKENS, WRITE_FILE, filler
 from tests.support.pictures import counted, noise, part, saved, seeing

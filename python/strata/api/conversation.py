@@ -25,7 +25,7 @@ from strata.api.limits import (
 )
 from strata.api.turn_ids import turn_id_in
 from strata.errors import InvalidRequestError
-from strata.images import MARK, digest_of, mark_of
+from strata.images.ids import MARK, digest_of, mark_of
 from strata.request import Conversation, Message, Role, Tool, ToolCall
 
 logger = logging.getLogger(__name__)

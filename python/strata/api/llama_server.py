@@ -17,8 +17,8 @@ from strata.api.limits import MAX_DETOKENIZE_TOKENS, MAX_TOKENIZE_CHARACTERS, ch
 from strata.api.writer import Json
 from strata.errors import InvalidRequestError
 from strata.llama.tokenizer import GgufVocabulary
-from strata.pacing import pace
 from strata.service import Service
+from strata.system.pacing import pace
 
 
 class TokenizeBody(Struct):

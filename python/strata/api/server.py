@@ -13,12 +13,12 @@ import uvicorn
 from strata.api import create_app
 from strata.api.limits import MAX_HEADER_BYTES
 from strata.errors import EngineError
-from strata.listening import url_of
 from strata.monitor import Monitor
 from strata.service import Service
 from strata.settings import Settings
-from strata.signals import on_stop_signals
 from strata.store.folders import FolderLock
+from strata.system.listener import url_of
+from strata.system.signals import on_stop_signals
 
 log = logging.getLogger(__name__)
 

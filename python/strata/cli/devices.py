@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from strata import machine
-from strata.backends import unused_gpu
 from strata.llama.devices import HOST, all_gpus
 from strata.settings import MIB
+from strata.system import machine
+from strata.system.backends import unused_gpu
 
 
 def device_lines(rpc_servers: Sequence[str]) -> list[str]:

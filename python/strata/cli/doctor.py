@@ -8,11 +8,11 @@ import click
 
 from strata.cli.command import log_notes, model_command, settings_from
 from strata.engine import fitted
-from strata.engine.check import TAKE_BACK, check_drafts, check_restores
-from strata.engine.memory import SEGMENT_TOKENS
-from strata.engine.sight import open_projector
-from strata.engine.startup import open_memory
-from strata.engine.summary import advice, device_summary
+from strata.engine.setup.check import TAKE_BACK, check_drafts, check_restores
+from strata.engine.setup.projector import open_projector
+from strata.engine.setup.startup import open_memory
+from strata.engine.setup.summary import advice, device_summary
+from strata.engine.state.memory import SEGMENT_TOKENS
 from strata.errors import StartupError
 from strata.llama import Model
 from strata.monitor import configure_logging

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from strata.cli.command import log_notes, model_command
-from strata.signals import IS_POSIX, on_stop_signals
+from strata.system.signals import IS_POSIX, on_stop_signals
 
 
 @model_command
@@ -24,9 +24,9 @@ def serve(host: str, port: int, **options: Any) -> None:
     with suppress(KeyboardInterrupt):
         from strata.cli.supervisor import Supervisor
         from strata.cli.worker import serve_here
-        from strata.listening import bind
         from strata.monitor import configure_logging
         from strata.store.folders import lock_cache_folder
+        from strata.system.listener import bind
 
         configure_logging(verbose=options["verbose"])
         log_notes()

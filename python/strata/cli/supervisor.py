@@ -15,8 +15,8 @@ from types import FrameType
 from typing import Any
 
 from strata.errors import StartupError
-from strata.signals import STOP_SIGNALS, on_stop_signals
 from strata.store.folders import FolderLock
+from strata.system.signals import STOP_SIGNALS, on_stop_signals
 
 log = logging.getLogger(__name__)
 

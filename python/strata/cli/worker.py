@@ -15,8 +15,8 @@ from typing import Any
 from strata.cli.command import settings_from
 from strata.errors import StrataError
 from strata.monitor import configure_logging
-from strata.signals import STOP_SIGNALS, on_stop_signals
 from strata.store.folders import FolderLock
+from strata.system.signals import STOP_SIGNALS, on_stop_signals
 
 
 def _abandon(_number: int, _frame: FrameType | None) -> None:

@@ -1,7 +1,7 @@
 """Logits to tokens to events: sampling, constraints, continuations and stop strings.
 
 Thread: a turn is made on a worker, and then belongs to the engine's.
-May import: dialects, and the engine's `Step`.
+May import: dialects.
 """
 
 from strata.decoding.factory import TurnFactory

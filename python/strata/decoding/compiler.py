@@ -16,7 +16,7 @@ from strata.dialects.grammar.lark import SchemaError
 from strata.dialects.grammar.rewrite import without_patterns
 from strata.dialects.grammar.size import TooLargeError, check_grounded, check_size
 from strata.errors import InvalidRequestError
-from strata.pacing import pace
+from strata.system.pacing import pace
 
 log = logging.getLogger(__name__)
 

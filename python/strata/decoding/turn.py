@@ -16,9 +16,8 @@ from strata.decoding.logprobs import token_logprobs
 from strata.decoding.output import Sampled
 from strata.decoding.partial import PartialReply
 from strata.dialects.parsing.parser import Phase
-from strata.engine.job import Step
 from strata.events import Event, Repair, StopReason
-from strata.tokens import Logits
+from strata.tokens import Logits, Step
 
 WRAP_UP = "\n\nI have thought about this enough, and will act on what I have now."
 # How much white space may come before the thinking in a reply that is held to a grammar.

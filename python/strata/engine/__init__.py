@@ -5,14 +5,13 @@ May import: llama, store and monitor.
 """
 
 from strata.engine.engine import Engine
-from strata.engine.fit import fitted
-from strata.engine.job import Driver, Job, Reuse, Step
+from strata.engine.job import Driver, Job, Reuse
+from strata.engine.setup.fit import fitted
 
 __all__ = [
     "Driver",
     "Engine",
     "Job",
     "Reuse",
-    "Step",
     "fitted",
 ]

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from strata.engine.cache import Start, StateCache
-from strata.engine.checkpoints import NEAR_TOKENS, CheckpointPolicy
-from strata.engine.sequences import LiveSequences
+from strata.engine.state.cache import Start, StateCache
+from strata.engine.state.checkpoints import NEAR_TOKENS, CheckpointPolicy
+from strata.engine.state.sequences import LiveSequences
 from strata.engine.task import Run, Task
 from strata.store import CheckpointKind
 from strata.tokens import common_prefix

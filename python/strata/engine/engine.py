@@ -5,16 +5,15 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from strata import machine
-from strata.engine.cache import StateCache
 from strata.engine.drafts.planner import DraftPlanner
 from strata.engine.job import Job
 from strata.engine.passes import Passes
 from strata.engine.scheduler import Scheduler
-from strata.engine.sequences import LiveSequences
-from strata.engine.sight import open_projector
-from strata.engine.sizing import sized
-from strata.engine.startup import open_memory, reuses_state, state_fingerprint
+from strata.engine.setup.projector import open_projector
+from strata.engine.setup.sizing import sized
+from strata.engine.setup.startup import open_memory, reuses_state, state_fingerprint
+from strata.engine.state.cache import StateCache
+from strata.engine.state.sequences import LiveSequences
 from strata.engine.task import Task
 from strata.errors import SHUTTING_DOWN, TOO_MANY_WAITING, EngineError, OverloadedError, StrataError
 from strata.llama.model import Model
@@ -22,6 +21,7 @@ from strata.llama.usage import mapped_bytes
 from strata.monitor.stats import EngineStats
 from strata.settings import Settings
 from strata.store import StateStore
+from strata.system import machine
 
 log = logging.getLogger(__name__)
 

@@ -6,19 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
+from strata.engine.vision.cache import Gallery
 from strata.errors import StrataError
-from strata.tokens import Logits, Tokens
-from strata.vision import Gallery
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """How a reply goes on after one row of logits."""
-
-    # Evaluated next, in one go: usually the sampled token. None at all ends the reply.
-    tokens: Sequence[int] = ()
-    # How many of `tokens` come before a live end, if there is one among them.
-    live_end_after: int | None = None
+from strata.tokens import Logits, Step, Tokens
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,8 +7,8 @@ from itertools import islice
 
 from strata.engine.batching import Chunk, compose, image_chunk
 from strata.engine.drafts.planner import DraftPlanner
-from strata.engine.memory import Memory
-from strata.engine.sequences import LiveSequences
+from strata.engine.state.memory import Memory
+from strata.engine.state.sequences import LiveSequences
 from strata.engine.task import Run
 from strata.llama.batch import Embedded, Span
 from strata.tokens import Logits

@@ -15,17 +15,17 @@ from itertools import count
 
 from strata.engine.admission import Admission, Candidate
 from strata.engine.batching import Chunk
-from strata.engine.cache import StateCache
-from strata.engine.checkpoints import CheckpointPolicy
-from strata.engine.job import Job, Reuse, Step
+from strata.engine.job import Job, Reuse
 from strata.engine.passes import Outcome, Passes
-from strata.engine.sequences import LiveSequences
+from strata.engine.state.cache import StateCache
+from strata.engine.state.checkpoints import CheckpointPolicy
+from strata.engine.state.sequences import LiveSequences
 from strata.engine.task import Run, Task
 from strata.errors import EngineError, StrataError
 from strata.llama.batch import Embedded
 from strata.settings import Settings
 from strata.store import CheckpointKind
-from strata.tokens import Logits
+from strata.tokens import Logits, Step
 
 log = logging.getLogger(__name__)
 

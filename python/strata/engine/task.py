@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strata.engine.checkpoints import Stops
 from strata.engine.drafts.prospects import HeadRecord
 from strata.engine.drafts.sources import Source
 from strata.engine.job import Job
-from strata.engine.sequences import LiveSequence
-from strata.engine.sight import Sight
+from strata.engine.state.checkpoints import Stops
+from strata.engine.state.sequences import LiveSequence
+from strata.engine.vision.encoding import Sight
 from strata.errors import EngineError
-from strata.images import Slices
+from strata.images.ids import Slices
 from strata.store import CheckpointKind, Pin
 from strata.tokens import Tokens
 

@@ -5,11 +5,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from strata import machine
 from strata.errors import StartupError
 from strata.llama import ggml
 from strata.llama.log import transcript
 from strata.settings import MIB, Settings
+from strata.system import machine
 
 HOST = "CPU"
 _DISCRETE, _INTEGRATED = 1, 2

@@ -15,18 +15,16 @@ from llama_cpp import mtmd_cpp as mtmd
 from numpy.typing import NDArray
 
 from strata.errors import EngineError, StartupError
+from strata.images.pixels import Pixels
 from strata.llama import log
 from strata.llama.batch import Embedded
 from strata.llama.devices import HOST, Gpu
 from strata.llama.files import fingerprint
 from strata.llama.usage import Usage, usage_by_device
 from strata.llama.weights import Weights
-from strata.machine import available_cores
 from strata.settings import Settings
+from strata.system.machine import available_cores
 from strata.tokens import Tokens
-
-# Height, width, and red, green and blue.
-Pixels = NDArray[np.uint8]
 
 mtmd.mtmd_helper_log_set(log.callback, ctypes.c_void_p())
 

@@ -13,7 +13,7 @@ import llama_cpp
 
 from strata.errors import StartupError
 from strata.llama.log import transcript
-from strata.machine import available_cores
+from strata.system.machine import available_cores
 
 
 def quantize(source: Path, target: Path, file_type: int) -> None:

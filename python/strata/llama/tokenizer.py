@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from strata.images import ends_a_slice
+from strata.images.ids import ends_a_slice
 from strata.llama.binding import TokenAttribute, Tokenizer
 from strata.tokens import Tokens, Vocabulary
 

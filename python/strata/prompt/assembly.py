@@ -13,13 +13,13 @@ from msgspec.structs import replace
 
 from strata.dialects import text_opening
 from strata.errors import ContextOverflowError
-from strata.images import MARK, starts_of
+from strata.images.ids import MARK, starts_of
 from strata.prompt.frontier import Frontier, digest
 from strata.prompt.history import History, KnownTurn
 from strata.prompt.overflow import refuse_rendered
 from strata.prompt.pictures import Pictures
 from strata.request import Message
-from strata.store import RecordStore
+from strata.store.records.store import RecordStore
 from strata.template.format import ChatFormat, Frame
 from strata.tokens import Tokens, Vocabulary
 

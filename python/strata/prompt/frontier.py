@@ -10,9 +10,9 @@ from typing import Self
 import msgspec
 from msgspec import Struct
 
+from strata._core import Record
 from strata.prompt.arguments import canonical, same_arguments
 from strata.request import Message, Tool, ToolCall
-from strata.store import Record
 from strata.template.arguments import parse_arguments
 from strata.template.format import Thinking
 

@@ -11,11 +11,11 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from strata.images import hashable
-from strata.pacing import pace
+from strata.images.ids import hashable
 from strata.prompt.frontier import Frontier, digest, turn_digest
 from strata.request import Message, Tool, ToolCall
-from strata.store import RecordStore
+from strata.store.records.store import RecordStore
+from strata.system.pacing import pace
 
 # same: its history and content stand. edited: its history stands. moved: its content stands.
 Relation = Literal["same", "edited", "moved"]

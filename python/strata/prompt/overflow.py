@@ -6,8 +6,8 @@ The count in such an error is an estimate from the text's start.
 from collections.abc import Callable, Sequence
 
 from strata.errors import ContextOverflowError
-from strata.pacing import pace
 from strata.request import Message
+from strata.system.pacing import pace
 from strata.template.escaping import PromptTokenizer
 from strata.tokens import Vocabulary
 

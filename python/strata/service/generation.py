@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from strata.decoding import Sampled, Turn
-from strata.engine import Reuse, Step
+from strata.engine import Reuse
 from strata.errors import EngineError, StrataError
 from strata.events import Finished, Miss, Report, Timings
 from strata.monitor import Monitor
 from strata.service.stream import EventStream
-from strata.tokens import Logits, Tokens
+from strata.tokens import Logits, Step, Tokens
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, Future
 from typing import TypeVar
 
 from strata.errors import SHUTTING_DOWN, TOO_MANY_WAITING, OverloadedError
-from strata.pacing import Pace, SlowLane
+from strata.system.pacing import Pace, SlowLane
 
 T = TypeVar("T")
 

@@ -8,13 +8,13 @@ from contextlib import suppress
 
 from cachetools import LRUCache
 
-from strata.engine import Engine, Job, Reuse, Step
+from strata.engine import Engine, Job, Reuse
+from strata.engine.vision.cache import Gallery
 from strata.errors import OverloadedError, StrataError
 from strata.monitor import Monitor
 from strata.prompt import Frontier, Prompt, PromptBuilder
 from strata.request import Scope
-from strata.tokens import Logits
-from strata.vision import Gallery
+from strata.tokens import Logits, Step
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,9 @@ from typing import TypeVar
 
 from strata.decoding import Sampled, TurnFactory
 from strata.engine import Engine, Job, Reuse, fitted
-from strata.engine.startup import reuses_state
-from strata.engine.summary import advice, device_summary
+from strata.engine.setup.startup import reuses_state
+from strata.engine.setup.summary import advice, device_summary
+from strata.engine.vision.cache import Gallery, Vision
 from strata.errors import ContextOverflowError, StrataError
 from strata.events import Report
 from strata.llama import Model
@@ -30,7 +31,6 @@ from strata.store import RecordStore
 from strata.store.folders import FolderLock
 from strata.template import load_format
 from strata.tokens import Tokens
-from strata.vision import Gallery, Vision
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import filelock
 
 from strata.errors import StartupError
-from strata.signals import IS_POSIX, once_freed
+from strata.system.signals import IS_POSIX, once_freed
 
 STATE_FOLDER = "state"
 DATABASE_FILE = "records.sqlite3"

@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache
 
-from strata.images import MARK
-from strata.pacing import pace
+from strata.images.ids import MARK
+from strata.system.pacing import pace
 from strata.tokens import Tokens, Vocabulary, common_prefix
 
 _CACHED_CHARS = 4_000_000

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from strata.dialects import DIALECTS
 from strata.errors import StartupError
-from strata.pacing import pace
 from strata.request import Conversation, Message, Tool
 from strata.settings import MIB, Settings
+from strata.system.pacing import pace
 from strata.template.escaping import PromptTokenizer, any_of, placeholder
 from strata.template.jinja import Template, TemplateRefusalError
 from strata.template.probing import (

@@ -13,7 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
 from strata.errors import InvalidRequestError, StartupError
-from strata.pacing import pace
+from strata.system.pacing import pace
 
 _PARTS_A_STEP = 64
 

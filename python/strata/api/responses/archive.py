@@ -21,7 +21,7 @@ from strata.api.failures import UnknownResponseError
 from strata.api.responses.wire import Item, WireTool
 from strata.api.turn_ids import turn_id_in
 from strata.errors import InvalidRequestError
-from strata.images import MARK, from_storable, storable
+from strata.images.ids import MARK, from_storable, storable
 from strata.request import Message, Scope
 from strata.settings import MIB
 from strata.store import RecordStore

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from strata.dialects.grammar.rewrite import demands_a_huge_negative
 from strata.dialects.parsing.arguments import quote
 from strata.dialects.schema import Schema
-from strata.pacing import pace
+from strata.system.pacing import pace
 
 _ANY_TEXT = "/(?s:.*)/"
 # All that is not nothing. Unlike any text it need not follow UTF-8, which spares the lexer so many

@@ -11,8 +11,8 @@ from strata.engine.drafts.costs import Curve, Pass, PassCosts
 from strata.engine.drafts.lengths import Offer, best_choice, choose_lengths
 from strata.engine.drafts.prospects import TYPICAL_STEP_COST, StepCost
 from strata.engine.drafts.sources import Sources
-from strata.engine.memory import Memory
-from strata.engine.sequences import LiveSequences
+from strata.engine.state.memory import Memory
+from strata.engine.state.sequences import LiveSequences
 from strata.engine.task import Run
 
 Proposal = tuple[list[int], list[float]]

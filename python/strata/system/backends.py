@@ -2,7 +2,7 @@
 
 `make` runs this file before anything is installed, so it imports only the standard library:
 
-    python -P python/strata/backends.py STAMP [auto|cpu|cuda|rocm|vulkan|metal|rpc]
+    python -P python/strata/system/backends.py STAMP [auto|cpu|cuda|rocm|vulkan|metal|rpc]
 """
 
 import os
@@ -136,7 +136,7 @@ def install(stamp: Path, wish: str = "") -> None:
         backend = (with_toolkit(before) if is_step_down else None) or backend
     if advice:
         print(advice, file=sys.stderr)
-    project = (Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8")
+    project = (Path(__file__).parents[3] / "pyproject.toml").read_text("utf-8")
     requirement = re.findall(r"llama-cpp-python==[\d.]+", project)[0]
     wanted = f"{backend.name} {requirement}"
     if _miscompiles_amx():

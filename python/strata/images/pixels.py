@@ -5,10 +5,13 @@ from base64 import b64decode
 from io import BytesIO
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from strata.errors import InvalidRequestError
-from strata.llama.projector import Pixels
+
+# Height, width, and red, green and blue.
+Pixels = NDArray[np.uint8]
 
 # Above an 8K screenshot and a 48-megapixel photo.
 MAX_PIXELS = 64_000_000

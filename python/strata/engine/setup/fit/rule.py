@@ -12,7 +12,7 @@ What is given up first:
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from strata.engine.fit.shape import Demand, Placement, Shape, estimate, in_proportion
+from strata.engine.setup.fit.shape import Demand, Placement, Shape, estimate, in_proportion
 from strata.errors import StartupError
 from strata.llama.devices import HOST
 from strata.llama.usage import Usage

@@ -4,7 +4,7 @@ import socket
 from ipaddress import ip_address
 
 from strata.errors import StartupError
-from strata.signals import IS_POSIX, once_freed
+from strata.system.signals import IS_POSIX, once_freed
 
 
 def bind(host: str, port: int, *, loopback_only: bool = True) -> socket.socket:

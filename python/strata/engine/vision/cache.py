@@ -11,13 +11,13 @@ import numpy as np
 from cachetools import LRUCache
 
 from strata.errors import EngineError
-from strata.images import LEAST_CELLS, ImageKey, key_of, slice_ids, slice_named_by
+from strata.images import pixels
+from strata.images.ids import LEAST_CELLS, ImageKey, key_of, slice_ids, slice_named_by
 from strata.llama.batch import Embedded
 from strata.llama.projector import Projector, SliceSize
-from strata.pacing import pace
 from strata.settings import MIB
+from strata.system.pacing import pace
 from strata.tokens import Tokens, Vocabulary
-from strata.vision import pixels
 
 log = logging.getLogger(__name__)
 

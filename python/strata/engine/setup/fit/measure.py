@@ -4,9 +4,9 @@ import re
 from collections import Counter, defaultdict
 from contextlib import closing, suppress
 
-from strata.engine.drafts.head_file import open_head
-from strata.engine.fit.shape import Demand, Layer, Shape
-from strata.engine.options import context_options
+from strata.engine.setup.fit.shape import Demand, Layer, Shape
+from strata.engine.setup.head_file import open_head
+from strata.engine.setup.options import context_options
 from strata.errors import StartupError
 from strata.llama.context import Context
 from strata.llama.devices import HOST

@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from strata.engine.cells import CellMap, Cells
-from strata.engine.memory import Memory
+from strata.engine.state.cells import CellMap, Cells
+from strata.engine.state.memory import Memory
 from strata.errors import EngineError
-from strata.images import Slices
+from strata.images.ids import Slices
 from strata.llama.model import MemoryKind
 from strata.tokens import Tokens, common_prefix
 

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from strata import machine
-from strata.engine.drafts.head_file import find_head
-from strata.engine.fit.measure import measure
-from strata.engine.fit.rule import STEP_TOKENS, Fit, Room, Wishes, fit, is_worse, shortage
-from strata.engine.fit.shape import Shape
+from strata.engine.setup.fit.measure import measure
+from strata.engine.setup.fit.rule import STEP_TOKENS, Fit, Room, Wishes, fit, is_worse, shortage
+from strata.engine.setup.fit.shape import Shape
+from strata.engine.setup.head_file import find_head
 from strata.errors import StartupError
 from strata.llama.devices import Gpu, chosen_gpus
 from strata.llama.files import read_header
 from strata.llama.model import default_context
 from strata.llama.weights import Weights
 from strata.settings import MIB, Settings
+from strata.system import machine
 
 log = logging.getLogger(__name__)
 

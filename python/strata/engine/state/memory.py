@@ -13,8 +13,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from strata.engine.appendix import appendix, split
 from strata.engine.drafts.head import Head
+from strata.engine.state.appendix import appendix, split
 from strata.errors import EngineError
 from strata.llama.batch import ImageSpan, Span
 from strata.llama.context import Context

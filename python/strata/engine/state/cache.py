@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from strata.engine.job import Job
-from strata.engine.memory import SEGMENT_TOKENS, Memory
-from strata.engine.sequences import LiveSequence, LiveSequences, Overlap
+from strata.engine.state.memory import SEGMENT_TOKENS, Memory
+from strata.engine.state.sequences import LiveSequence, LiveSequences, Overlap
 from strata.errors import EngineError
-from strata.images import Slices
+from strata.images.ids import Slices
 from strata.store import CheckpointKind, Layout, Restore, StateStore
 from strata.tokens import Logits, Tokens
 

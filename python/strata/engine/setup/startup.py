@@ -4,15 +4,15 @@ import logging
 from dataclasses import astuple
 from hashlib import blake2b
 
-from strata.engine.check import TOLERANCE, check_drafts, check_restores
-from strata.engine.drafts.head_file import open_head
-from strata.engine.memory import Memory
-from strata.engine.options import (
+from strata.engine.setup.check import TOLERANCE, check_drafts, check_restores
+from strata.engine.setup.head_file import open_head
+from strata.engine.setup.options import (
     context_options,
     head_tokens,
     known_fault_with_drafts,
     known_fault_with_segments,
 )
+from strata.engine.state.memory import Memory
 from strata.errors import EngineError, StartupError
 from strata.llama import binding
 from strata.llama.context import Context

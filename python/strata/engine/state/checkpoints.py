@@ -3,10 +3,10 @@
 import logging
 from itertools import pairwise
 
-from strata.engine.cache import Start, StateCache
 from strata.engine.job import Job
-from strata.engine.sequences import LiveSequence
-from strata.images import Slices
+from strata.engine.state.cache import Start, StateCache
+from strata.engine.state.sequences import LiveSequence
+from strata.images.ids import Slices
 from strata.settings import Settings
 from strata.store import CheckpointKind
 from strata.tokens import Logits

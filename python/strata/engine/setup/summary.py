@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from strata.backends import unused_gpu
-from strata.engine.memory import Memory
+from strata.engine.state.memory import Memory
 from strata.llama.devices import HOST, all_gpus
 from strata.llama.model import Model
 from strata.llama.projector import Projector
 from strata.llama.usage import Usage, usage_by_device
 from strata.settings import Rope, Settings
+from strata.system.backends import unused_gpu
 
 
 def device_summary(model: Model, memory: Memory, projector: Projector | None) -> dict[str, str]:

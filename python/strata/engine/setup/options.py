@@ -1,11 +1,11 @@
 """What kind of context to make, for a model and the settings."""
 
-from strata.engine.memory import SEGMENT_TOKENS, needs_shadows
+from strata.engine.state.memory import SEGMENT_TOKENS, needs_shadows
 from strata.errors import StartupError
 from strata.llama.context import CACHE_TYPES, MAX_SEQUENCES, ContextOptions
 from strata.llama.weights import Weights
-from strata.machine import available_cores
 from strata.settings import HEAD_TOKENS, Settings
+from strata.system.machine import available_cores
 
 MIN_CONTEXT_TOKENS = 32
 # Without flash attention, the scores of a longer piece outgrow a CPU's caches.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strata.engine.memory import Memory
+from strata.engine.state.memory import Memory
 from strata.errors import EngineError
 from strata.llama.batch import Span
 from strata.store import Blob, Layout, Segment

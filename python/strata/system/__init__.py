@@ -1,0 +1,5 @@
+"""The machine: its cores and memory, signals, the listening socket, and back ends.
+
+Thread: any.
+May import: only the shared types.
+"""
