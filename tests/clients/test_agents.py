@@ -11,7 +11,7 @@ from tests.clients import install
 from tests.clients.session import IDLE_TIMEOUT_MS, TOOL_ROUNDS, isolated
 from tests.support.agent import SLACK_TOKENS, call_text
 from tests.support.assets import ROOT, scripted
-from tests.support.pictures import noise, seeing
+from tests.support.images import noise, seeing
 
 # Each one's shell tool, and its parameter.
 SHELLS = {

@@ -17,7 +17,7 @@ from strata.system import machine
 from tests.support.agent import WRITE_FILE
 from tests.support.assets import scripted
 from tests.support.cold import TOLERANCE, WITH_IDS, ColdModel
-from tests.support.pictures import ColdSight, counted, noise, part, seeing
+from tests.support.images import ColdVisionModel, counted, noise, part, seeing
 from tests.support.protocols import CHAT, user
 from tests.support.server import serve
 
@@ -57,11 +57,11 @@ def test_the_reply_is_the_one_without_drafts(memory, place, caplog):
 
 
 def test_it_drafts_after_an_image(caplog):
-    model, sight = seeing("hybrid", head="inside")
+    model, projector = seeing("hybrid", head="inside")
     messages = [{"role": "user", "content": [part(noise(0)), "Look."]}]
     with (
-        serve(model, **sight, **FIXED) as server,
-        closing(ColdSight(model, sight["mmproj"])) as cold,
+        serve(model, **projector, **FIXED) as server,
+        closing(ColdVisionModel(model, projector["mmproj"])) as cold,
     ):
         reply = chat(server, messages=messages)
         assert cold.error_with(reply, [noise(0)]) < TOLERANCE

@@ -9,7 +9,7 @@ from PIL import Image
 
 from tests.support.agent import SLACK_TOKENS
 from tests.support.assets import CACHE
-from tests.support.pictures import counted, noise, part, seeing
+from tests.support.images import counted, noise, part, seeing
 from tests.support.process import ServerProcess, wait_for
 from tests.support.programs import program
 from tests.support.server import serve

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from strata.errors import InvalidRequestError
 from strata.images import pixels
-from tests.support.pictures import noise, saved
+from tests.support.images import noise, saved
 
 PICTURE = noise(0)
 GREY = PICTURE.convert("L")

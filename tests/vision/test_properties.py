@@ -10,7 +10,7 @@ from PIL.Image import Image
 from strata.llama.context import Context
 from tests.support.cold import TOLERANCE, WITH_IDS
 from tests.support.drafts import evaluate_every_proposal
-from tests.support.pictures import ColdSight, noise, part, seeing
+from tests.support.images import ColdVisionModel, noise, part, seeing
 from tests.support.server import serve
 
 PICTURES = [noise(0), noise(1), noise(2, 64, 160), noise(3, 256, 144)]
@@ -57,16 +57,16 @@ def varied(rng, turns):
 )
 def test_any_mix_gives_the_logits_of_a_cold_read(memory, snapshots, tmp_path, monkeypatch):
     evaluate_every_proposal(monkeypatch)
-    model, sight = seeing(memory)
+    model, projector = seeing(memory)
     rng, known, timings = random.Random(memory + snapshots), [[[PICTURES[3], "Look."]]], []
     settings = {"ctx_size": 1024, "batch_size": 64, "checkpoint_every": 100, "spec_type": "auto"}
     settings |= {"cache_dir": tmp_path, "snapshots": snapshots}
-    with closing(ColdSight(model, sight["mmproj"])) as cold:
+    with closing(ColdVisionModel(model, projector["mmproj"])) as cold:
         # Each server finds the last one's state on disk, and the last has too little room.
         for ram_mib, disk_mib in ((64, 64), (2, 64), (1, 2)):
             budgets = {"cache_ram_mib": ram_mib, "cache_disk_mib": disk_mib}
             with (
-                serve(model, **sight, **settings, **budgets) as server,
+                serve(model, **projector, **settings, **budgets) as server,
                 ThreadPoolExecutor() as pool,
             ):
                 for count in (1, 3, 2):
@@ -77,7 +77,7 @@ def test_any_mix_gives_the_logits_of_a_cold_read(memory, snapshots, tmp_path, mo
                     known += asked
                     timings += (reply["timings"] for reply in replies)
         other = PICTURES[1:2]
-        with serve(model, **sight) as server:
+        with serve(model, **projector) as server:
             assert cold.error_with(ask(server, [[PICTURES[0], "Look."]]), other) > 2 * TOLERANCE
     total = {name: sum(one[name] for one in timings) for name in timings[0]}
     assert total["cache_n"] > 300
@@ -86,21 +86,23 @@ def test_any_mix_gives_the_logits_of_a_cold_read(memory, snapshots, tmp_path, mo
 
 @pytest.mark.parametrize("memory", ["hybrid", "attention"])
 def test_an_image_longer_than_a_segment_is_restored(memory, tmp_path):
-    model, sight = seeing(memory)
+    model, projector = seeing(memory)
     large = noise(0, 768, 704)
     for question in ("One?", "Two?"):
-        with serve(model, **sight, cache_dir=tmp_path, cache_disk_mib=64, ctx_size=2300) as server:
+        with serve(
+            model, **projector, cache_dir=tmp_path, cache_disk_mib=64, ctx_size=2300
+        ) as server:
             reply = ask(server, [[large], "Seen.", [question]])
     assert reply["timings"]["cache_n"] > 48 * 44
-    with closing(ColdSight(model, sight["mmproj"])) as cold:
+    with closing(ColdVisionModel(model, projector["mmproj"])) as cold:
         assert cold.error_with(reply, [large]) < TOLERANCE
 
 
 @pytest.mark.parametrize("memory", ["hybrid", "attention"])
 def test_a_request_that_ends_inside_an_image_leaves_sound_state(memory, monkeypatch):
-    model, sight = seeing(memory)
+    model, projector = seeing(memory)
     turns, decode = [[" ".join(WORDS * 10), PICTURES[3], "Look."]], Context.decode_image
-    with serve(model, **sight, batch_size=64) as server:
+    with serve(model, **projector, batch_size=64) as server:
 
         def cancelling(context, span):
             decode(context, span)
@@ -113,5 +115,5 @@ def test_a_request_that_ends_inside_an_image_leaves_sound_state(memory, monkeypa
         reply = ask(server, turns)
     start = next(index for index, token in enumerate(reply["prompt_token_ids"]) if token < 0)
     assert start - 2 <= reply["timings"]["cache_n"] <= start
-    with closing(ColdSight(model, sight["mmproj"])) as cold:
+    with closing(ColdVisionModel(model, projector["mmproj"])) as cold:
         assert cold.error_with(reply, PICTURES[3:]) < TOLERANCE

@@ -20,7 +20,7 @@ from strata.images import pixels
 from strata.settings import Settings
 from tests.api.wire import floor_of
 from tests.support.agent import SLACK_TOKENS, WRITE_FILE, filler
-from tests.support.pictures import counted, noise, part, saved, seeing
+from tests.support.images import counted, noise, part, saved, seeing
 from tests.support.process import PATIENCE_SECONDS, launch, wait_for
 from tests.support.protocols import PROTOCOLS, user
 from tests.support.server import serve
@@ -32,8 +32,8 @@ BRIEF = {"max_tokens": 1, "max_output_tokens": 1, "enable_thinking": True}
 
 @pytest.fixture(scope="module")
 def server():
-    model, sight = seeing("hybrid")
-    with serve(model, **sight) as running:
+    model, projector = seeing("hybrid")
+    with serve(model, **projector) as running:
         yield running
 
 
@@ -83,7 +83,7 @@ def test_a_round_decodes_encodes_and_reads_only_its_new_image(
     decodings = counted(monkeypatch, pixels, "decode")
     for number in (1, 2, 3):
         # Even if nothing is remembered of the earlier ones.
-        server.service._vision.ids.clear()
+        server.service._image_cache.ids.clear()
         body = with_result(protocol, body, reply, noise(next(SEEDS)))
         reply, last = server.http.post(protocol.path, json=body).json(), server.last
         assert (cells_of(server), len(encodings), len(decodings)) == (
@@ -132,10 +132,10 @@ def test_a_changed_image_is_an_edit_that_is_read_from_just_before_it(server, ins
 
 
 def test_a_stored_response_keeps_its_image_for_another_process(tmp_path):
-    model, sight = seeing("hybrid")
+    model, projector = seeing("hybrid")
     ask = {"input": [{"role": "user", "content": [part(noise(0), "responses")]}]}
     usages = []
-    for flags in (["--mmproj", sight["mmproj"]],) * 2 + (["--no-mmproj"],):
+    for flags in (["--mmproj", projector["mmproj"]],) * 2 + (["--no-mmproj"],):
         with launch(
             model, "-t", 1, "-c", 1024, "--old-reasoning", "keep", *flags, cache_dir=tmp_path
         ) as server:
@@ -222,28 +222,28 @@ def test_image_input_is_declared(server):
 
 
 def test_the_flags_bound_an_images_tokens():
-    model, sight = seeing("hybrid")
-    with serve(model, **sight, image_min_tokens=40, image_max_tokens=60) as server:
+    model, projector = seeing("hybrid")
+    with serve(model, **projector, image_min_tokens=40, image_max_tokens=60) as server:
         for side in (32, 640):
             chat(server, part(noise(0, side, side)))
             assert 40 <= cells_of(server) <= 60
 
 
 def test_another_models_projector_stops_the_start_only_if_it_was_named(caplog):
-    model, sight = seeing("hybrid")[0], seeing("hybrid", width=128)[1]
+    model, projector = seeing("hybrid")[0], seeing("hybrid", width=128)[1]
     with pytest.raises(StartupError, match=r"cannot load the projector .*mismatch"):
-        serve(model, **sight).__enter__()
-    with serve(model, mmproj=sight["mmproj"]) as server:
+        serve(model, **projector).__enter__()
+    with serve(model, mmproj=projector["mmproj"]) as server:
         assert not server.service.sees_images and "serving text only" in caplog.text
 
 
 def test_the_projector_counts_when_the_model_is_fitted():
-    model, sight = seeing("hybrid")
+    model, projector = seeing("hybrid")
     blind, sighted = (
-        shape_of(*[Settings(model=model, ctx_size=512, **s)] * 2) for s in ({}, sight)
+        shape_of(*[Settings(model=model, ctx_size=512, **s)] * 2) for s in ({}, projector)
     )
     added = sum(sighted.pinned_bytes.values()) - sum(blind.pinned_bytes.values())
-    assert added > sight["mmproj"].stat().st_size
+    assert added > projector["mmproj"].stat().st_size
 
 
 def test_a_slice_that_is_too_long_for_one_piece_gets_a_note(server, monkeypatch, caplog):

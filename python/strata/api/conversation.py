@@ -13,8 +13,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from strata.api.attachments import base64_in, in_one_spelling
 from strata.api.fields import CommonFields
-from strata.api.images import base64_in, in_one_spelling
 from strata.api.limits import (
     MAX_IMAGES,
     MAX_MESSAGES,

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from strata.engine.vision.cache import Gallery
+from strata.engine.vision.cache import RequestImages
 from strata.errors import StrataError
 from strata.tokens import Logits, Step, Tokens
 
@@ -61,7 +61,7 @@ class Job:
     last_user_start: int | None = None
     image_starts: Sequence[int] = ()
     # Gives the rows for the stand-in ids in the prompt.
-    images: Gallery | None = None
+    images: RequestImages | None = None
     save_state: bool = True
     # No draft goes beyond it.
     max_reply_tokens: int | None = None

@@ -59,7 +59,7 @@ class Scheduler:
     @property
     def is_blocked(self) -> bool:
         """Whether all its work waits for the disk or the encoder."""
-        can_run = any(not run.task.sight.is_waiting for run in self._running)
+        can_run = any(not run.task.encoding.is_waiting for run in self._running)
         return self.has_work and not (can_run or self._may_admit)
 
     @property
@@ -171,7 +171,7 @@ class Scheduler:
         for run in [run for run in self._running if run.image]:
             try:
                 ids = run.task.tokens[run.task.slices.edge_before(run.position) :]
-                if part := run.task.sight.part(ids, self._wake):
+                if part := run.task.encoding.part(ids, self._wake):
                     parts[run] = part
             except Exception as error:
                 self._end(run, _failure(error))
@@ -278,14 +278,14 @@ class Scheduler:
 
     def _announce_end(self, run: Run, error: StrataError | None) -> None:
         self._running.remove(run)
-        run.task.sight.is_wanted = False
+        run.task.encoding.is_wanted = False
         self._on_end(run.task.job, error)
         if run.task.source:
             run.task.source.end(run.task.tokens)
 
     def _dismiss(self, task: Task, error: StrataError | None) -> None:
         self._waiting.line_of(task).remove(task)
-        self._may_admit, task.sight.is_wanted = True, False
+        self._may_admit, task.encoding.is_wanted = True, False
         self._on_end(task.job, error)
 
     def _put_away(self, run: Run, *, keep_state: bool) -> None:

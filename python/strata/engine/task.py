@@ -10,7 +10,7 @@ from strata.engine.drafts.sources import Source
 from strata.engine.job import Job
 from strata.engine.state.checkpoints import Stops
 from strata.engine.state.sequences import LiveSequence
-from strata.engine.vision.encoding import Sight
+from strata.engine.vision.encoding import ImageEncoding
 from strata.errors import EngineError
 from strata.images.ids import Slices
 from strata.store import CheckpointKind, Pin
@@ -37,7 +37,7 @@ class Task:
         self.source: Source | None = None
         self.head_record = HeadRecord()
         self.append(job.prompt)
-        self.slices, self.sight = Slices(job.prompt), Sight(job)
+        self.slices, self.encoding = Slices(job.prompt), ImageEncoding(job)
 
     @property
     def room_tokens(self) -> int:

@@ -16,8 +16,8 @@ from strata.errors import ContextOverflowError
 from strata.images.ids import MARK, starts_of
 from strata.prompt.frontier import Frontier, digest
 from strata.prompt.history import History, KnownTurn
+from strata.prompt.image_source import ImageSource
 from strata.prompt.overflow import refuse_rendered
-from strata.prompt.pictures import Pictures
 from strata.request import Message
 from strata.store.records.store import RecordStore
 from strata.template.format import ChatFormat, Frame
@@ -59,14 +59,14 @@ class Assembly:
         scope: bytes,
         history: History,
         frame: Frame,
-        pictures: Pictures | None,
+        image_source: ImageSource | None,
     ) -> None:
         self._materials, self._scope, self._history = materials, scope, history
         self._format, self._frame = materials.format, frame
         self._messages = list(history.messages)
         self._parts: list[Tokens] = []
         self._flags: list[int] = []
-        self._pictures = pictures
+        self._image_source = image_source
         self._image_starts: list[int] = []
 
     def build(
@@ -224,12 +224,12 @@ class Assembly:
 
     def _images_in(self, text: str) -> dict[str, Tokens]:
         """Decoding stops as soon as they overflow the context."""
-        if self._pictures is None:
+        if self._image_source is None:
             return {}
         digests, images, tokens = MARK.findall(text), {}, 0
-        self._pictures.check_sizes(digests)
+        self._image_source.check_sizes(digests)
         for count, name in enumerate(digests, 1):
-            images[name] = self._pictures.ids(name)
+            images[name] = self._image_source.ids(name)
             tokens += len(images[name])
             if tokens > (most := self._materials.max_prompt_tokens):
                 raise ContextOverflowError(tokens * len(digests) // count, most)

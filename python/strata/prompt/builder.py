@@ -16,9 +16,9 @@ from strata.errors import InvalidRequestError
 from strata.prompt.assembly import Assembled, Assembly, Materials
 from strata.prompt.frontier import Frontier, Payload, digest, turn_digest
 from strata.prompt.history import History, Resolver
+from strata.prompt.image_source import ImageSource
 from strata.prompt.normalise import normalise
 from strata.prompt.overflow import refuse_raw, refuse_unrendered
-from strata.prompt.pictures import Pictures
 from strata.request import Conversation, Message, RawPrompt, Tool
 from strata.template.format import Frame, Thinking
 from strata.tokens import Tokens
@@ -37,7 +37,7 @@ class Prompt:
     tool_digests: dict[str, bytes]
     tools_key: str
     prefill: str
-    pictures: Pictures | None
+    image_source: ImageSource | None
 
 
 class PromptBuilder:
@@ -55,7 +55,7 @@ class PromptBuilder:
         scope: bytes,
         *,
         note: str = "",
-        pictures: Pictures | None = None,
+        image_source: ImageSource | None = None,
     ) -> Prompt:
         """`note` is text of Strata's own for the prompt's end. It is no part of the history."""
         messages = normalise(conversation.messages)
@@ -73,7 +73,7 @@ class PromptBuilder:
 
         style = self._format.style(conversation)
         root_key = digest(scope, self._format.fingerprint, style.key, tools_key.encode())
-        projector = pictures.fingerprint if pictures else b""
+        projector = image_source.fingerprint if image_source else b""
         resolver = Resolver(
             records, scope, messages, {tool.name: tool for tool in tools}, projector
         )
@@ -85,7 +85,7 @@ class PromptBuilder:
         today = history.known[-1].frontier.turn.today if history.known else date.today()
         frame = Frame(listed, style, today)
         cut = resolver.cut_off_turn(history.key, conversation.prefill)
-        ids = Assembly(self._materials, scope, history, frame, pictures).build(
+        ids = Assembly(self._materials, scope, history, frame, image_source).build(
             conversation.prefill, cut, note
         )
         match = _match(history, messages)
@@ -99,7 +99,7 @@ class PromptBuilder:
             digests,
             tools_key,
             conversation.prefill,
-            pictures,
+            image_source,
         )
 
     def keep_tools(self, prompt: Prompt) -> None:
@@ -173,7 +173,7 @@ class PromptBuilder:
         messages = [*prompt.history.messages, answer.as_message(), Message("user", "?")]
         history = History(b"", messages)
         ids = Assembly(
-            self._materials, prompt.scope, history, prompt.frame, prompt.pictures
+            self._materials, prompt.scope, history, prompt.frame, prompt.image_source
         ).build()
         return ids.tokens[: ids.last_user_start or 0], ids.image_starts
 

@@ -179,7 +179,7 @@ class Explainer:
         if turns:
             tail = self._materials.format.tail(history.messages, max(turns), prompt.frame)
             if tail is not None:
-                images = prompt.pictures.ids if prompt.pictures else None
+                images = prompt.image_source.ids if prompt.image_source else None
                 encode = self._materials.format.tokenizer.encode
                 return len(encode(tail, mid_text=True, images=images).tokens)
         related = nearest and (known >= _RELATED_TOKENS or _is_variant(prompt, nearest))

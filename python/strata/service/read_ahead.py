@@ -9,7 +9,7 @@ from contextlib import suppress
 from cachetools import LRUCache
 
 from strata.engine import Engine, Job, Reuse
-from strata.engine.vision.cache import Gallery
+from strata.engine.vision.cache import RequestImages
 from strata.errors import OverloadedError, StrataError
 from strata.monitor import Monitor
 from strata.prompt import Frontier, Prompt, PromptBuilder
@@ -67,7 +67,9 @@ class ReadAhead:
         self._readings: LRUCache[str, _Reading] = LRUCache(1024)
         self._lock = threading.Lock()
 
-    def after(self, prompt: Prompt, answer: Frontier, scope: Scope, images: Gallery | None) -> None:
+    def after(
+        self, prompt: Prompt, answer: Frontier, scope: Scope, images: RequestImages | None
+    ) -> None:
         if self._builder.will_rewrite(prompt):
             # The renderer refuses work once the server is stopping.
             with suppress(RuntimeError):
@@ -87,7 +89,7 @@ class ReadAhead:
         self._renderer.shutdown()
 
     def _submit(
-        self, prompt: Prompt, answer: Frontier, scope: Scope, images: Gallery | None
+        self, prompt: Prompt, answer: Frontier, scope: Scope, images: RequestImages | None
     ) -> None:
         reading = _Reading(self._monitor, scope)
         try:

@@ -12,7 +12,7 @@ from strata.decoding import Sampled, TurnFactory
 from strata.engine import Engine, Job, Reuse, fitted
 from strata.engine.setup.startup import reuses_state
 from strata.engine.setup.summary import advice, device_summary
-from strata.engine.vision.cache import Gallery, Vision
+from strata.engine.vision.cache import ImageCache, RequestImages
 from strata.errors import ContextOverflowError, StrataError
 from strata.events import Report
 from strata.llama import Model
@@ -61,8 +61,10 @@ class Service:
             self.engine = Engine(self.model, placed)
             opened.callback(self.engine.close)
             self.settings = self.engine.settings
-            self._vision = self.engine.projector and Vision(self.engine.projector, vocabulary)
-            self.sees_images = self._vision is not None
+            self._image_cache = self.engine.projector and ImageCache(
+                self.engine.projector, vocabulary
+            )
+            self.sees_images = self._image_cache is not None
             self._log_placement(settings)
             materials = Materials(
                 vocabulary,
@@ -141,12 +143,14 @@ class Service:
         return self._build(request, prompt).ids.tokens
 
     def _build(self, request: Request, conversation: Conversation) -> Prompt:
-        note, pictures = answer_note(request), self._gallery(request)
-        return self._builder.build(conversation, request.scope.key, note=note, pictures=pictures)
+        note, image_source = answer_note(request), self._images_of(request)
+        return self._builder.build(
+            conversation, request.scope.key, note=note, image_source=image_source
+        )
 
-    def _gallery(self, request: Request) -> Gallery | None:
-        if self._vision and isinstance(request.prompt, Conversation) and request.prompt.images:
-            return Gallery(self._vision, request.scope.key, request.prompt.images)
+    def _images_of(self, request: Request) -> RequestImages | None:
+        if self._image_cache and isinstance(request.prompt, Conversation) and request.prompt.images:
+            return RequestImages(self._image_cache, request.scope.key, request.prompt.images)
         return None
 
     def _prepare(
@@ -188,7 +192,7 @@ class Service:
             job.echo = echo_of(request, self._dialect, self.model.vocabulary)
         if prompt is not None:
             job.system_end, job.last_user_start = prompt.ids.system_end, prompt.ids.last_user_start
-            job.images, job.image_starts = self._gallery(request), prompt.ids.image_starts
+            job.images, job.image_starts = self._images_of(request), prompt.ids.image_starts
         return reply, job, prompt
 
     def _report(self, prompt: Prompt | None, expectation: Expectation, reuse: Reuse) -> Report:
@@ -205,4 +209,4 @@ class Service:
         # The user speaks after an answer or a disconnect. A length stop is often retried.
         users_turn = not sampled.calls and sampled.reason != "length"
         if goes_on and users_turn and self.settings.read_ahead and not self._reuse_off:
-            self._read_ahead.after(prompt, frontier, request.scope, self._gallery(request))
+            self._read_ahead.after(prompt, frontier, request.scope, self._images_of(request))

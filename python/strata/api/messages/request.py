@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from strata.api.attachments import base64_in
 from strata.api.constraints import PLAIN_TEXT, OutputFormat, tool_choice
 from strata.api.conversation import (
     AssistantTurn,
@@ -14,7 +15,6 @@ from strata.api.conversation import (
     json_text,
 )
 from strata.api.fields import Budget, CommonFields
-from strata.api.images import base64_in
 from strata.api.messages.builtin import client_tool
 from strata.request import Message, Request, ToolCall, ToolChoice
 

@@ -31,7 +31,7 @@ _DECODING_CHARS = 200_001
 Parts = dict[tuple[ImageKey, int], Embedded]
 
 
-class Vision:
+class ImageCache:
     """One for the server. Each entry belongs to one scope."""
 
     def __init__(self, projector: Projector, vocabulary: Vocabulary) -> None:
@@ -46,15 +46,15 @@ class Vision:
 
 
 @dataclass
-class Gallery:
-    vision: Vision
+class RequestImages:
+    cache: ImageCache
     scope: bytes
     # In base64, by their digests.
     files: Mapping[str, str]
 
     @property
     def fingerprint(self) -> bytes:
-        return self.vision.projector.fingerprint
+        return self.cache.projector.fingerprint
 
     def check_sizes(self, digests: Iterable[str]) -> None:
         """Before any of them is decoded."""
@@ -75,15 +75,15 @@ class Gallery:
                 note = (
                     "\n\n[image omitted: it is damaged, or its format or shape cannot be read]\n\n"
                 )
-                ids = self.vision.vocabulary.tokenize(note, mid_text=True)
-            with self.vision.lock:
-                self.vision.ids[self.scope, digest] = ids
+                ids = self.cache.vocabulary.tokenize(note, mid_text=True)
+            with self.cache.lock:
+                self.cache.ids[self.scope, digest] = ids
         return ids
 
     def encoded(self, ids: Tokens) -> Embedded | None:
         """The slice with these ids, if it was encoded lately."""
-        with self.vision.lock:
-            return self.vision.rows.get((self.scope, *slice_named_by(ids)))
+        with self.cache.lock:
+            return self.cache.rows.get((self.scope, *slice_named_by(ids)))
 
     def encode(self, ids: Tokens, is_wanted: Callable[[], bool]) -> Parts:
         """That slice and the rest of its image. It takes seconds."""
@@ -91,10 +91,10 @@ class Gallery:
         if key not in self._digests:
             raise EngineError("the prompt has an image that the request lacks")
         image = pixels.decode(self.files[self._digests[key]])
-        for number, part in enumerate(self.vision.projector.encode(image, first), first):
+        for number, part in enumerate(self.cache.projector.encode(image, first), first):
             parts[key, number] = part
-            with self.vision.lock, suppress(ValueError):
-                self.vision.rows[self.scope, key, number] = part
+            with self.cache.lock, suppress(ValueError):
+                self.cache.rows[self.scope, key, number] = part
             if not is_wanted():
                 break
         return parts
@@ -104,19 +104,19 @@ class Gallery:
         return {key_of(digest, self.fingerprint): digest for digest in self.files}
 
     def _known_ids(self, digest: str) -> Tokens | None:
-        with self.vision.lock:
-            return self.vision.ids.get((self.scope, digest))
+        with self.cache.lock:
+            return self.cache.ids.get((self.scope, digest))
 
     def _lay_out(self, digest: str) -> Tokens:
         # All of it is decoded, since only that shows damage.
         height, width, _ = pixels.decode(self.files[digest]).shape
         key, parts, slices = key_of(digest, self.fingerprint), [], 0
-        for part in self.vision.projector.layout(width, height):
+        for part in self.cache.projector.layout(width, height):
             if not isinstance(part, SliceSize):
                 parts.append(part)
             elif part.cells < LEAST_CELLS:
                 raise pixels.DamagedImageError("it is too small; see --image-min-tokens")
-            elif part.cells > (self.vision.projector.most_cells or part.cells):
+            elif part.cells > (self.cache.projector.most_cells or part.cells):
                 # mtmd gives a thin image more than its own limit.
                 raise pixels.DamagedImageError(f"its shape needs -ub {part.cells} or more")
             else:

@@ -12,7 +12,7 @@ from strata.llama.batch import Embedded
 from strata.tokens import Tokens
 
 
-class Sight:
+class ImageEncoding:
     """The encoded slices of the image that one job has come to."""
 
     def __init__(self, job: Job) -> None:

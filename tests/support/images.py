@@ -55,7 +55,7 @@ def counted(monkeypatch, owner, name):
     return calls
 
 
-class ColdSight(ColdModel):
+class ColdVisionModel(ColdModel):
     def __init__(self, path, projector):
         super().__init__(path)
         params = mtmd.mtmd_context_params_default()

@@ -6,7 +6,7 @@ from typing import Protocol
 from strata.tokens import Tokens
 
 
-class Pictures(Protocol):
+class ImageSource(Protocol):
     @property
     def fingerprint(self) -> bytes:
         """Of the projector and its settings, which decide an image's ids."""
