@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from strata.engine.drafts.head import Head
-from strata.engine.state import appendix
+from strata.engine.state import head_state
 from strata.engine.state.memory import Memory
 from strata.llama.batch import Span
 from strata.llama.context import Context
@@ -109,9 +109,9 @@ def test_damaged_state_of_the_head_costs_no_read(start, guessing, monkeypatch, c
 
 def test_another_heads_state_is_left_out():
     model, head = np.arange(50, dtype=np.uint8), np.ones(7, np.uint8)
-    blob = np.concatenate([model, appendix.appendix(head, b"a" * 16)])
-    assert [part.tolist() for part in appendix.split(blob, b"a" * 16)] == [[*model], [*head]]
-    own, other = appendix.split(blob, b"b" * 16)
+    blob = np.concatenate([model, head_state.head_trailer(head, b"a" * 16)])
+    assert [part.tolist() for part in head_state.split(blob, b"a" * 16)] == [[*model], [*head]]
+    own, other = head_state.split(blob, b"b" * 16)
     assert own.tolist() == [*model] and other is None
 
 

@@ -6,9 +6,9 @@ from contextlib import closing, contextmanager
 
 import pytest
 
+from strata.engine.drafts.acceptance import StepCost
 from strata.engine.drafts.costs import LearnedCurve, PassCosts
 from strata.engine.drafts.head import Head
-from strata.engine.drafts.prospects import StepCost
 from strata.engine.setup import head_file
 from strata.engine.setup.fit import fitted
 from strata.engine.setup.fit.settle import choose, room_of, shape_of

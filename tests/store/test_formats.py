@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from strata.api.responses.archive import Archive
-from strata.engine.state.appendix import split
+from strata.engine.state.head_state import split
 from strata.images import ids as images
 from strata.request import Scope
 from strata.store import Layout

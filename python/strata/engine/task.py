@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strata.engine.drafts.prospects import HeadRecord
+from strata.engine.drafts.acceptance import HeadAcceptance
 from strata.engine.drafts.sources import Source
 from strata.engine.job import Job
 from strata.engine.state.checkpoints import Stops
@@ -35,7 +35,7 @@ class Task:
         # How far it had come when it was last parked.
         self.parked_at = 0
         self.source: Source | None = None
-        self.head_record = HeadRecord()
+        self.head_acceptance = HeadAcceptance()
         self.append(job.prompt)
         self.slices, self.encoding = Slices(job.prompt), ImageEncoding(job)
 

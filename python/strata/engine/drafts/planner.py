@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from strata.engine.batching import Chunk
+from strata.engine.drafts.acceptance import TYPICAL_STEP_COST, StepCost
 from strata.engine.drafts.costs import Curve, Pass, PassCosts
 from strata.engine.drafts.lengths import Offer, best_choice, choose_lengths
-from strata.engine.drafts.prospects import TYPICAL_STEP_COST, StepCost
 from strata.engine.drafts.sources import Sources
 from strata.engine.state.memory import Memory
 from strata.engine.state.sequences import LiveSequences
@@ -106,8 +106,8 @@ class DraftPlanner:
         """Its steps take time before the pass, so their number is chosen on its record alone."""
         hopes = {}
         for run, (_, chances) in zip(runs, copies, strict=True):
-            run.task.head_record.learn(run.task.tokens)
-            hope = run.task.head_record.chances(self._head_room(run))
+            run.task.head_acceptance.learn(run.task.tokens)
+            hope = run.task.head_acceptance.chances(self._head_room(run))
             if sum(hope) > sum(chances):
                 hopes[run] = hope
 
@@ -126,7 +126,7 @@ class DraftPlanner:
 
         depth = max(range(1 + max(map(len, hopes.values()), default=0)), key=rate)
         if not depth and any(
-            r.task.head_record.wants_probe(r.task.tokens, step_cost) for r in hopes
+            r.task.head_acceptance.wants_probe(r.task.tokens, step_cost) for r in hopes
         ):
             # Once made, the guess is worth trying, if only to learn what that costs.
             if not self._knows_small_batches(runs):
@@ -149,7 +149,7 @@ class DraftPlanner:
         drafts = head.draft({run.sequence.id: int(run.task.tokens[-1]) for run in runs}, depth)
         self._step_seconds = (time.perf_counter() - started_at) / depth
         for run in runs:
-            run.task.head_record.expect(run.task.tokens, drafts[run.sequence.id])
+            run.task.head_acceptance.expect(run.task.tokens, drafts[run.sequence.id])
         return {run: drafts[run.sequence.id] for run in runs}
 
     def _head_room(self, run: Run) -> int:

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from strata.engine.drafts.head import Head
-from strata.engine.state.appendix import appendix, split
+from strata.engine.state.head_state import head_trailer, split
 from strata.errors import EngineError
 from strata.llama.batch import ImageSpan, Span
 from strata.llama.context import Context
@@ -198,7 +198,7 @@ class Memory:
 
     def _of_head(self, sequence: int, start: int, end: int) -> Blob | None:
         head = self.head
-        return appendix(head.cut(sequence, start, end), head.fingerprint) if head else None
+        return head_trailer(head.cut(sequence, start, end), head.fingerprint) if head else None
 
     def _strip_recurrent_state(self, sequence: int) -> None:
         if self._no_state is not None:

@@ -16,7 +16,7 @@ _PROBE_TOKENS = 8
 _HOPELESS_STEP_COST = 0.4
 
 
-class HeadRecord:
+class HeadAcceptance:
     """How often the head has lately been right in one reply."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ _FINGERPRINT_BYTES = 16
 _TRAILER_BYTES = 8 + _FINGERPRINT_BYTES + len(_MAGIC)
 
 
-def appendix(head_state: Blob, fingerprint: bytes) -> Blob:
+def head_trailer(head_state: Blob, fingerprint: bytes) -> Blob:
     trailer = len(head_state).to_bytes(8, "little") + fingerprint + _MAGIC
     return np.concatenate([head_state, np.frombuffer(trailer, np.uint8)])
 
