@@ -7,7 +7,7 @@ May import: the Rust core, and monitor.
 from strata._core import Record
 from strata.store.records.store import RecordStore
 from strata.store.state.store import Pin, StateStore
-from strata.store.state.values import (
+from strata.store.state.types import (
     Blob,
     CheckpointKind,
     Layout,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from strata.store.state.folder import StateFolder
-from strata.store.state.values import Body
+from strata.store.state.types import Body
 
 Fetched = dict[bytes, Body | OSError]
 

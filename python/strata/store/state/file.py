@@ -10,7 +10,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from strata.store.folders import open_private
-from strata.store.state.values import Body
+from strata.store.state.types import Body
 from strata.tokens import Tokens
 
 SUFFIX = ".state"

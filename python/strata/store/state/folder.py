@@ -14,7 +14,7 @@ from xxhash import xxh3_128_digest
 from strata.store.folders import STATE_FOLDER, FolderLock, make_private_folder, open_private
 from strata.store.state import file as state_file
 from strata.store.state.file import Header
-from strata.store.state.values import Body, Layout
+from strata.store.state.types import Body, Layout
 
 log = logging.getLogger(__name__)
 

@@ -17,11 +17,11 @@ import numpy as np
 from strata._core import Budget
 from strata.monitor.stats import StoreStats
 from strata.settings import MIB, Settings
-from strata.store.state.budgets import Budgets
+from strata.store.state.blobs import Blobs
 from strata.store.state.fetcher import Fetcher
 from strata.store.state.folder import StateFolder
-from strata.store.state.holdings import Holdings
-from strata.store.state.values import (
+from strata.store.state.ram_limit import RamLimit
+from strata.store.state.types import (
     Blob,
     Body,
     CheckpointKind,
@@ -57,20 +57,20 @@ class StateStore:
         self._enabled = settings.prompt_cache != 0
         self._lock = threading.Condition(threading.Lock())
         folder = _open_folder(layout, fingerprint, settings)
-        self._held = Holdings(layout, folder, settings.cache_disk_mib * MIB if folder else 0)
-        self._index = self._held.index
-        self._writer = Writer(self._held, folder, self._lock, self._publish) if folder else None
+        self._blobs = Blobs(layout, folder, settings.cache_disk_mib * MIB if folder else 0)
+        self._index = self._blobs.index
+        self._writer = Writer(self._blobs, folder, self._lock, self._publish) if folder else None
         self._fetcher = Fetcher(folder) if folder else None
-        self._budgets = Budgets(self._held, self._writer, settings)
+        self._ram_limit = RamLimit(self._blobs, self._writer, settings)
         with self._lock:
-            self._budgets.cap_checkpoints()
+            self._ram_limit.cap_checkpoints()
             self._publish()
 
     def match(self, scope: bytes, tokens: Tokens) -> Match:
         with self._lock:
             found = self._index.find(scope, packed(tokens))
             item = found.checkpoint
-            has_logits = item is not None and self._held.entries[item].has_logits
+            has_logits = item is not None and self._blobs.entries[item].has_logits
             return Match(found.held_tokens, found.position, has_logits)
 
     def fetch(
@@ -86,7 +86,7 @@ class StateStore:
         with self._lock:
             items = [span.segment for span in self._index.spans(scope, tokens, start)]
             checkpoint = self._checkpoint_at(scope, tokens)
-            entries = (self._held.entries[i] for i in (*items, checkpoint) if i is not None)
+            entries = (self._blobs.entries[i] for i in (*items, checkpoint) if i is not None)
             names = [entry.name for entry in entries if entry.body is None]
         return not names or self._fetcher is None or self._fetcher.has(names, arrived)
 
@@ -132,13 +132,13 @@ class StateStore:
             kinds = kind.value
             if (old := self._checkpoint_at(scope, tokens)) is not None:
                 self._index.mark(old, kinds)
-                if logits is None or self._held.entries[old].has_logits:
+                if logits is None or self._blobs.entries[old].has_logits:
                     return
                 # Take the one with logits instead.
                 place = self._index.placement(old)
                 kinds = place.kinds if place else kinds
-                self._budgets.wait_for(old)
-                self._held.drop(old)
+                self._ram_limit.wait_for(old)
+                self._blobs.drop(old)
             item = self._index.add_checkpoint(scope, tokens, kinds)
             if item is not None:
                 self._admit(item, scope, body)
@@ -159,7 +159,7 @@ class StateStore:
             if item is None and (spans := self._index.spans(scope, tokens, position - 1)):
                 item = spans[-1].segment
             if item is not None:
-                self._held.drop(item)
+                self._blobs.drop(item)
                 self._publish()
 
     def pin(self, scope: bytes, tokens: Tokens) -> Pin:
@@ -194,7 +194,7 @@ class StateStore:
                 self._writer.wait()
 
     def close(self) -> None:
-        if self._writer is None or self._held.folder is None:
+        if self._writer is None or self._blobs.folder is None:
             return
         self.idle()
         with self._lock:
@@ -203,7 +203,7 @@ class StateStore:
         self._writer.join()
         if self._fetcher is not None:
             self._fetcher.close()
-        self._held.folder.close()
+        self._blobs.folder.close()
 
     def stats(self) -> StoreStats:
         """From any thread, without waiting for the disk."""
@@ -218,40 +218,40 @@ class StateStore:
     ) -> Restore | None:
         spans = self._index.spans(scope, tokens, start)
         items = [span.segment for span in spans] + ([] if checkpoint is None else [checkpoint])
-        is_on_disk = any(self._held.entries[item].body is None for item in items)
+        is_on_disk = any(self._blobs.entries[item].body is None for item in items)
         fetched = self._fetcher.take() if self._fetcher and is_on_disk else {}
         bodies = {}
         for item in items:
-            if (body := self._held.read(item, fetched)) is None:
+            if (body := self._blobs.read(item, fetched)) is None:
                 return None
             bodies[item] = body
         if items:
             self._index.touch(items[-1])
-        self._budgets.promote(bodies)
+        self._ram_limit.promote(bodies)
         segments = [Segment(span.start, span.end, bodies[span.segment].blob) for span in spans]
         if checkpoint is None:
             return Restore(segments, None, None)
         return Restore(segments, bodies[checkpoint].blob, bodies[checkpoint].logits)
 
     def _admit(self, item: int, scope: bytes, body: Body) -> None:
-        self._held.hold(item, scope, body)
-        self._budgets.admit(item, body.size_bytes)
+        self._blobs.hold(item, scope, body)
+        self._ram_limit.admit(item, body.size_bytes)
         self._publish()
 
     def _publish(self) -> None:
-        if self._held.incoming is not None:
+        if self._blobs.incoming is not None:
             # The writer has finished a file in the middle of an eviction.
             return
         checkpoints = self._index.total(Budget.CHECKPOINTS)
         self._stats = StoreStats(
             ram_bytes=self._index.total(Budget.RAM_BYTES),
-            ram_budget_bytes=self._budgets.ram_bytes,
-            disk_bytes=self._held.disk_bytes,
-            disk_budget_bytes=self._held.disk_budget_bytes,
+            ram_budget_bytes=self._ram_limit.ram_bytes,
+            disk_bytes=self._blobs.disk_bytes,
+            disk_budget_bytes=self._blobs.disk_budget_bytes,
             written_bytes=0 if self._writer is None else self._writer.written_bytes,
-            segments=len(self._held.entries) - checkpoints,
+            segments=len(self._blobs.entries) - checkpoints,
             checkpoints=checkpoints,
-            evictions=self._held.evictions,
+            evictions=self._blobs.evictions,
         )
 
 

@@ -5,8 +5,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from strata.store.state.blobs import Blobs
 from strata.store.state.folder import StateFolder
-from strata.store.state.holdings import Holdings
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +19,14 @@ class Writer:
 
     def __init__(
         self,
-        holdings: Holdings,
+        blobs: Blobs,
         folder: StateFolder,
         lock: threading.Condition,
         changed: Callable[[], None],
     ) -> None:
         self.written_bytes = 0
         self.failing = False
-        self._holdings = holdings
+        self._blobs = blobs
         self._folder = folder
         self._lock = lock
         self._changed = changed
@@ -80,14 +80,14 @@ class Writer:
         else:
             # Only now, so that a kill never finds the old tip deleted and the new one unwritten.
             self._sweep_after = False
-            for item in self._holdings.index.superseded():
-                self._holdings.release_disk(item)
+            for item in self._blobs.index.superseded():
+                self._blobs.release_disk(item)
         self._changed()
         self._lock.notify_all()
 
     def _write(self, item: int) -> None:
-        header = self._holdings.reserve_file(item)
-        entry = self._holdings.entries.get(item)
+        header = self._blobs.reserve_file(item)
+        entry = self._blobs.entries.get(item)
         if header is None or entry is None or entry.body is None:
             return
         failure = None
@@ -106,12 +106,12 @@ class Writer:
         self.failing = False
         self.written_bytes += header.file_bytes
         entry.has_file = True
-        if item not in self._holdings.entries:
+        if item not in self._blobs.entries:
             self._folder.delete(header.name)
 
     def _give_up(self, item: int, reason: str) -> None:
         if not self.failing:
             log.warning("cannot write cached state to %s: %s", self._folder.path, reason)
         self.failing = True
-        self._holdings.index.set_disk_bytes(item, None)
+        self._blobs.index.set_disk_bytes(item, None)
         self.plan([])

@@ -2,8 +2,8 @@
 
 from strata._core import Budget
 from strata.settings import MIB, Settings
-from strata.store.state.holdings import Holdings
-from strata.store.state.values import Body
+from strata.store.state.blobs import Blobs
+from strata.store.state.types import Body
 from strata.store.state.writer import Writer
 
 # Once less than this part of RAM is free, as much of what would go next is written ahead, so
@@ -11,17 +11,17 @@ from strata.store.state.writer import Writer
 _RESERVE = 1 / 8
 
 
-class Budgets:
-    def __init__(self, holdings: Holdings, writer: Writer | None, settings: Settings) -> None:
+class RamLimit:
+    def __init__(self, blobs: Blobs, writer: Writer | None, settings: Settings) -> None:
         self.ram_bytes = (settings.cache_ram_mib or 0) * MIB
         self._most_checkpoints = settings.prompt_cache
-        self._held = holdings
-        self._index = holdings.index
+        self._blobs = blobs
+        self._index = blobs.index
         self._writer = writer
 
     def admit(self, incoming: int, size_bytes: int) -> None:
         """Get back within the budgets after an addition, waiting for the disk if need be."""
-        self._held.incoming = incoming
+        self._blobs.incoming = incoming
         try:
             if size_bytes > self.ram_bytes:
                 # It can never stay, so it must not push out everything else first.
@@ -31,7 +31,7 @@ class Budgets:
                 # A new segment has nothing on it yet, but its checkpoint is about to follow.
                 self._demote(victim, wanted=victim == incoming or self._index.is_durable(victim))
         finally:
-            self._held.incoming = None
+            self._blobs.incoming = None
         self._write_ahead()
 
     def promote(self, path: dict[int, Body]) -> None:
@@ -39,14 +39,14 @@ class Budgets:
         if sum(body.size_bytes for body in path.values()) > self.ram_bytes:
             return
         for item, body in path.items():
-            if self._held.entries[item].body is not None:
+            if self._blobs.entries[item].body is not None:
                 continue
             while self._free_bytes() < body.size_bytes:
                 victim = self._victim(Budget.RAM_BYTES)
                 if victim is None or victim in path or not self._is_free_to_go(victim):
                     return
-                self._held.release_ram(victim)
-            self._held.keep_in_ram(item, body)
+                self._blobs.release_ram(victim)
+            self._blobs.keep_in_ram(item, body)
 
     def cap_checkpoints(self) -> None:
         most = self._most_checkpoints
@@ -56,7 +56,7 @@ class Budgets:
             victim := self._victim(Budget.CHECKPOINTS)
         ):
             self.wait_for(victim)
-            self._held.evict(victim)
+            self._blobs.evict(victim)
 
     def wait_for(self, item: int) -> None:
         """Until dropping the item really frees its blob."""
@@ -67,21 +67,21 @@ class Budgets:
         return self.ram_bytes - self._index.total(Budget.RAM_BYTES)
 
     def _victim(self, budget: Budget) -> int | None:
-        return self._index.victim(budget, self._held.incoming)
+        return self._index.victim(budget, self._blobs.incoming)
 
     def _is_free_to_go(self, item: int) -> bool:
         is_being_written = self._writer is not None and self._writer.writing == item
         is_wanted = is_being_written or self._index.is_durable(item)
-        return self._held.entries[item].has_file or not is_wanted
+        return self._blobs.entries[item].has_file or not is_wanted
 
     def _demote(self, item: int, *, wanted: bool) -> None:
         """Take an item out of RAM, giving it a file first if it is `wanted`."""
-        if self._writer is not None and wanted and not self._held.entries[item].has_file:
+        if self._writer is not None and wanted and not self._blobs.entries[item].has_file:
             self._writer.plan(self._index.unsaved_for(item))
             self._writer.wait()
         self.wait_for(item)
-        if item in self._held.entries:
-            self._held.release_ram(item)
+        if item in self._blobs.entries:
+            self._blobs.release_ram(item)
 
     def _write_ahead(self) -> None:
         reserve_bytes = int(self.ram_bytes * _RESERVE)

@@ -14,7 +14,7 @@ from strata._core import Budget, StateIndex
 from strata.store.state.fetcher import Fetched
 from strata.store.state.file import NAME_BYTES, Header
 from strata.store.state.folder import StateFolder
-from strata.store.state.values import Body, Layout
+from strata.store.state.types import Body, Layout
 from strata.tokens import packed
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Entry:
     has_file: bool = False
 
 
-class Holdings:
+class Blobs:
     def __init__(self, layout: Layout, folder: StateFolder | None, disk_budget_bytes: int) -> None:
         self.index = StateIndex(layout is not Layout.WHOLE, layout is not Layout.SEGMENTS)
         self.entries: dict[int, Entry] = {}
