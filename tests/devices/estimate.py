@@ -8,7 +8,7 @@ from dataclasses import astuple
 from strata.cli.command import settings_from
 from strata.cli.serve import serve
 from strata.engine.setup.fit import fitted
-from strata.engine.setup.fit.settle import choose, room_of, shape_of
+from strata.engine.setup.fit.apply import choose, free_memory_of, shape_of
 from strata.engine.setup.options import context_options
 from strata.llama.context import Context
 from strata.llama.devices import chosen_gpus
@@ -19,7 +19,7 @@ from strata.llama.weights import Weights
 def compare(*words):
     asked = settings_from(**serve.make_context("serve", list(map(str, words))).params)
     settings = fitted(asked)
-    guess = choose(shape_of(asked, asked), asked, room_of(chosen_gpus(asked), asked)).usage
+    guess = choose(shape_of(asked, asked), asked, free_memory_of(chosen_gpus(asked), asked)).usage
     with closing(Weights(settings)) as weights:
         options = context_options(weights, settings, settings.ctx_size)
         with closing(Context(weights, options)) as context:

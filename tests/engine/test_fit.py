@@ -2,9 +2,9 @@
 
 import pytest
 
-from strata.engine.setup.fit import fitted, settle
-from strata.engine.setup.fit.rule import Room, Wishes, fit
-from strata.engine.setup.fit.shape import Demand, Layer, Shape
+from strata.engine.setup.fit import apply, fitted
+from strata.engine.setup.fit.choice import FreeMemory, Requested, fit
+from strata.engine.setup.fit.shape import Layer, NeededMemory, Shape
 from strata.engine.setup.sizing import sized
 from strata.errors import StartupError
 from strata.llama.devices import Gpu
@@ -21,15 +21,17 @@ CARDS = {"8": [8], "12": [12], "24": [24], "2x24": [24, 24]}
 def shape(blocks, width, vocabulary, weights, experts, every, token_bytes, other_state_bytes):
     """Each `every`th block attends to all of the context. The others have a fixed state."""
 
-    def demand(tokens):
+    def needed(tokens):
         attends = (index % every == every - 1 for index in range(blocks))
         state = [(tokens + 2048) * token_bytes if yes else other_state_bytes for yes in attends]
-        return Demand(tokens, (*state, 0), 200 * MIB + 2048 * tokens, 20 * MIB + 2048 * tokens)
+        return NeededMemory(
+            tokens, (*state, 0), 200 * MIB + 2048 * tokens, 20 * MIB + 2048 * tokens
+        )
 
     table = width * vocabulary * 6 // 10
     block = Layer(weights * 6 // 10, experts * 6 // 10)
     layers = (*[block] * blocks, Layer(table))
-    return Shape(layers, {"CPU": table}, demand(4096), demand(65536))
+    return Shape(layers, {"CPU": table}, needed(4096), needed(65536))
 
 
 MODELS = {
@@ -41,14 +43,14 @@ MODELS = {
 }
 
 
-def room(cards, ram_gib=64, **more):
+def free_memory(cards, ram_gib=64, **more):
     """A desktop and the margin take 1.5 GiB of each card."""
     gpus = {f"GPU{index}": int((size - 1.5) * GIB) for index, size in enumerate(cards)}
-    return Room(gpus, int(ram_gib * GIB), **more)
+    return FreeMemory(gpus, int(ram_gib * GIB), **more)
 
 
-def outcome(model, free, **wishes):
-    chosen = fit(MODELS[model], free, Wishes(**wishes))
+def outcome(model, free, **requested):
+    chosen = fit(MODELS[model], free, Requested(**requested))
     return chosen.context_tokens, chosen.placement.gpu_layers, chosen.placement.host_expert_layers
 
 
@@ -70,8 +72,8 @@ def outcome(model, free, **wishes):
     ],
 )
 def test_it_takes_the_fastest_placement_that_fits(model, cards, expected):
-    free = room(CARDS[cards])
-    chosen = fit(MODELS[model], free, Wishes())
+    free = free_memory(CARDS[cards])
+    chosen = fit(MODELS[model], free, Requested())
     assert all(chosen.usage[name].total_bytes <= size for name, size in free.gpu_bytes.items())
     assert not (chosen.overfills_gpu or chosen.pages_weights)
     tokens, layers, moved = outcome(model, free)
@@ -80,42 +82,47 @@ def test_it_takes_the_fastest_placement_that_fits(model, cards, expected):
     if moved:
         better = {"gpu_layers": layers, "host_expert_layers": moved - 1}
     if better:
-        other = fit(MODELS[model], free, Wishes(**better))
+        other = fit(MODELS[model], free, Requested(**better))
         assert other.overfills_gpu or other.context_tokens < (tokens if moved else 32768)
 
 
 def test_context_goes_before_layers_down_to_the_floor():
-    tokens, layers, _ = outcome("dense", room([20.5]))
+    tokens, layers, _ = outcome("dense", free_memory([20.5]))
     assert 32768 < tokens < 65536 and layers == 65
-    assert outcome("gemma", room([24]), floor_tokens=4096)[1] > outcome("gemma", room([24]))[1]
+    assert (
+        outcome("gemma", free_memory([24]), floor_tokens=4096)[1]
+        > outcome("gemma", free_memory([24]))[1]
+    )
 
 
 def test_two_cards_are_filled_by_the_size_of_their_layers():
-    chosen = fit(MODELS["experts"], room([8, 8]), Wishes())
+    chosen = fit(MODELS["experts"], free_memory([8, 8]), Requested())
     first, second = chosen.placement.split.values()
     assert first > 2 * second
-    assert chosen.placement.host_expert_layers < outcome("experts", room([8]))[2] - 10
+    assert chosen.placement.host_expert_layers < outcome("experts", free_memory([8]))[2] - 10
 
 
 def test_explicit_flags_win():
-    assert outcome("dense", room([24]), gpu_layers=10)[1] == 10
-    assert outcome("experts", room([24]), host_expert_layers=7)[1:] == (41, 7)
-    assert outcome("experts", room([8]), gpu_layers=99) == outcome("experts", room([8]))
-    tight = fit(MODELS["dense"], room([17]), Wishes(gpu_layers=99))
+    assert outcome("dense", free_memory([24]), gpu_layers=10)[1] == 10
+    assert outcome("experts", free_memory([24]), host_expert_layers=7)[1:] == (41, 7)
+    assert outcome("experts", free_memory([8]), gpu_layers=99) == outcome(
+        "experts", free_memory([8])
+    )
+    tight = fit(MODELS["dense"], free_memory([17]), Requested(gpu_layers=99))
     assert tight.overfills_gpu and tight.context_tokens == 4096
-    chosen = fit(MODELS["dense"], room([24, 24]), Wishes(shares=[3, 1]))
+    chosen = fit(MODELS["dense"], free_memory([24, 24]), Requested(shares=[3, 1]))
     assert list(chosen.placement.split.values()) == [49, 16]
 
 
 def test_without_a_gpu_the_context_follows_the_ram():
-    assert outcome("dense", room([], 64)) == (65536, 0, 0)
-    assert 4096 < outcome("dense", room([], 18))[0] < 32768
-    assert fit(MODELS["dense"], room([], 12), Wishes()).pages_weights
+    assert outcome("dense", free_memory([], 64)) == (65536, 0, 0)
+    assert 4096 < outcome("dense", free_memory([], 18))[0] < 32768
+    assert fit(MODELS["dense"], free_memory([], 12), Requested()).pages_weights
 
 
 def test_a_gpu_that_shares_the_ram_is_counted_against_it():
-    apart = outcome("dense", room([32], 20))
-    assert outcome("dense", room([32], 20, sharing=frozenset({"GPU0"})))[0] < apart[0]
+    apart = outcome("dense", free_memory([32], 20))
+    assert outcome("dense", free_memory([32], 20, sharing=frozenset({"GPU0"})))[0] < apart[0]
 
 
 @pytest.mark.parametrize(("ram_gib", "may_page"), [(0.5, True), (4, False)])
@@ -124,7 +131,7 @@ def test_where_nothing_fits_it_says_what_is_needed_and_what_is_free(ram_gib, may
         rf"[\d,]+ MiB of GPU0 \(6,656 MiB are free\) and [\d,]+ MiB of RAM \({ram_gib * 1024:,.0f}"
     )
     with pytest.raises(StartupError, match=f"context of 4,096 tokens it needs {sizes}"):
-        fit(MODELS["gemma"], room([8], ram_gib), Wishes(may_page=may_page))
+        fit(MODELS["gemma"], free_memory([8], ram_gib), Requested(may_page=may_page))
 
 
 @pytest.mark.parametrize("memory", [*MEMORIES, "experts"])
@@ -168,10 +175,10 @@ def test_an_integrated_gpu_is_left_out_if_the_weights_must_be_paged(monkeypatch)
     def gpus(total_bytes):
         return [Gpu(0, "GPU0", "", "Vulkan", "GPU0", "", True, total_bytes, total_bytes)]
 
-    monkeypatch.setattr(settle, "shape_of", lambda *_: MODELS["experts"])
+    monkeypatch.setattr(apply, "shape_of", lambda *_: MODELS["experts"])
     monkeypatch.setattr(machine, "free_bytes", lambda: 12 * GIB)
     monkeypatch.setattr(machine, "total_bytes", lambda: 16 * GIB)
-    shared = settle._placed(Settings(model=scripted()), gpus(8 * GIB))
+    shared = apply._placed(Settings(model=scripted()), gpus(8 * GIB))
     assert (shared.device, shared.load_mode, shared.repack) == (("none",), "mmap", False)
-    reserved = settle._placed(Settings(model=scripted()), gpus(96 * GIB))
+    reserved = apply._placed(Settings(model=scripted()), gpus(96 * GIB))
     assert (reserved.n_gpu_layers, reserved.ctx_size, reserved.load_mode) == (41, 65536, "auto")

@@ -11,7 +11,7 @@ from strata.engine.drafts.costs import LearnedCurve, PassCosts
 from strata.engine.drafts.head import Head
 from strata.engine.setup import head_file
 from strata.engine.setup.fit import fitted
-from strata.engine.setup.fit.settle import choose, room_of, shape_of
+from strata.engine.setup.fit.apply import choose, free_memory_of, shape_of
 from strata.settings import MIB, Settings
 from strata.system import machine
 from tests.support.agent import WRITE_FILE
@@ -116,7 +116,9 @@ def test_a_head_that_cannot_be_used_gets_one_line(model, settings, reason, caplo
 
 def test_auto_leaves_out_a_head_that_does_not_fit(monkeypatch, caplog):
     settings = Settings(model=scripted(head="inside"), ctx_size=4096)
-    needed = choose(shape_of(settings, settings), settings, room_of([], settings)).usage["CPU"]
+    needed = choose(shape_of(settings, settings), settings, free_memory_of([], settings)).usage[
+        "CPU"
+    ]
     assert fitted(settings).spec_draft_model == settings.model
     monkeypatch.setattr(machine, "free_bytes", lambda: 513 * MIB + needed.total_bytes)
     assert fitted(settings).spec_draft_model is None

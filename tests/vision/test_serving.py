@@ -13,7 +13,7 @@ from PIL import Image
 
 from strata.api.limits import MAX_IMAGES
 from strata.cli.connect import connect
-from strata.engine.setup.fit.settle import shape_of
+from strata.engine.setup.fit.apply import shape_of
 from strata.errors import StartupError
 from strata.images import ids as images
 from strata.images import pixels

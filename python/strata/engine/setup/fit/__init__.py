@@ -4,6 +4,6 @@ Thread: the main one, before the model is loaded.
 May import: llama, and the engine's choice of a context's options.
 """
 
-from strata.engine.setup.fit.settle import fitted
+from strata.engine.setup.fit.apply import fitted
 
 __all__ = ["fitted"]

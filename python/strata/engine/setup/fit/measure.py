@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from contextlib import closing, suppress
 
-from strata.engine.setup.fit.shape import Demand, Layer, Shape
+from strata.engine.setup.fit.shape import Layer, NeededMemory, Shape
 from strata.engine.setup.head_file import open_head
 from strata.engine.setup.options import context_options
 from strata.errors import StartupError
@@ -51,12 +51,12 @@ def measure(weights: Weights, settings: Settings, shortest: int, longest: int) -
         with suppress(StartupError), closing(Projector(weights, settings)) as projector:
             device, usage = projector.usage()
             pinned[device] += usage.total_bytes
-    demands = {tokens: _demand(weights, settings, tokens) for tokens in {shortest, longest}}
+    needs = {tokens: _needed(weights, settings, tokens) for tokens in {shortest, longest}}
     return Shape(
         tuple(_layer(tensors[index]) for index in range(weights.layers)),
         pinned,
-        demands[shortest],
-        demands[longest],
+        needs[shortest],
+        needs[longest],
         state_is_on_host=not settings.kv_offload,
     )
 
@@ -66,7 +66,7 @@ def _layer(sizes: dict[str, int]) -> Layer:
     return Layer(sum(sizes.values()) - expert_bytes, expert_bytes)
 
 
-def _demand(weights: Weights, settings: Settings, tokens: int) -> Demand:
+def _needed(weights: Weights, settings: Settings, tokens: int) -> NeededMemory:
     with closing(Context(weights, context_options(weights, settings, tokens))) as context:
         state, lines = state_by_layer(context.log_lines), context.log_lines
         if head := open_head(weights, settings, context.options):
@@ -75,7 +75,7 @@ def _demand(weights: Weights, settings: Settings, tokens: int) -> Demand:
             head.close()
     usage = usage_by_device(lines, weights.gpus)
     host = usage.pop(HOST, Usage())
-    return Demand(
+    return NeededMemory(
         tokens,
         tuple(state[index] for index in range(weights.layers)),
         gpu_compute_bytes=max((gpu.compute_bytes for gpu in usage.values()), default=0),

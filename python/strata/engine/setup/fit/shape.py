@@ -18,7 +18,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Demand:
+class NeededMemory:
     """What a context takes. Its compute buffers are those of the placement that was measured."""
 
     context_tokens: int
@@ -34,18 +34,18 @@ class Shape:
     layers: tuple[Layer, ...]
     # Weights that stay on a device whatever is chosen, such as the input's embeddings.
     pinned_bytes: Mapping[str, int]
-    shortest: Demand
-    longest: Demand
+    shortest: NeededMemory
+    longest: NeededMemory
     state_is_on_host: bool = False
 
-    def demand(self, context_tokens: int) -> Demand:
+    def needed(self, context_tokens: int) -> NeededMemory:
         low, high = self.shortest, self.longest
         span = max(high.context_tokens - low.context_tokens, 1)
 
         def between(least: int, most: int) -> int:
             return least + (most - least) * (context_tokens - low.context_tokens) // span
 
-        return Demand(
+        return NeededMemory(
             context_tokens,
             tuple(map(between, low.state_bytes, high.state_bytes)),
             between(low.gpu_compute_bytes, high.gpu_compute_bytes),
@@ -77,7 +77,7 @@ def in_proportion(layers: int, shares: Sequence[float]) -> list[int]:
     return [owners.count(index) for index in range(len(shares))]
 
 
-def estimate(shape: Shape, demand: Demand, placement: Placement) -> dict[str, Usage]:
+def estimate(shape: Shape, needed: NeededMemory, placement: Placement) -> dict[str, Usage]:
     usage: defaultdict[str, Usage] = defaultdict(Usage)
     for name, size in shape.pinned_bytes.items():
         usage[name if placement.gpu_layers else HOST].weights_bytes += size
@@ -87,9 +87,9 @@ def estimate(shape: Shape, demand: Demand, placement: Placement) -> dict[str, Us
         experts_owner = HOST if index < placement.host_expert_layers else owner
         usage[owner].weights_bytes += layer.weights_bytes
         usage[experts_owner].weights_bytes += layer.expert_bytes
-        usage[HOST if shape.state_is_on_host else owner].state_bytes += demand.state_bytes[index]
+        usage[HOST if shape.state_is_on_host else owner].state_bytes += needed.state_bytes[index]
     for name, count in placement.split.items():
         if count:
-            usage[name].compute_bytes = demand.gpu_compute_bytes
-    usage[HOST].compute_bytes = demand.host_compute_bytes
+            usage[name].compute_bytes = needed.gpu_compute_bytes
+    usage[HOST].compute_bytes = needed.host_compute_bytes
     return dict(usage)

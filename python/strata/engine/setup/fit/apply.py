@@ -5,8 +5,16 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
+from strata.engine.setup.fit.choice import (
+    STEP_TOKENS,
+    Fit,
+    FreeMemory,
+    Requested,
+    fit,
+    is_worse,
+    shortage,
+)
 from strata.engine.setup.fit.measure import measure
-from strata.engine.setup.fit.rule import STEP_TOKENS, Fit, Room, Wishes, fit, is_worse, shortage
 from strata.engine.setup.fit.shape import Shape
 from strata.engine.setup.head_file import find_head
 from strata.errors import StartupError
@@ -33,7 +41,7 @@ def _placed(settings: Settings, gpus: Sequence[Gpu]) -> Settings:
     if gpus and (settings.split_mode in ("row", "tensor") or not all(g.total_bytes for g in gpus)):
         log.warning("not fitting: that needs --split-mode layer, and GPUs that report their memory")
         return settings
-    room = room_of(gpus, settings)
+    free_memory = free_memory_of(gpus, settings)
     plain = replace(settings, spec_draft_model=None)
     try:
         shape = shape_of(plain, plain)
@@ -41,21 +49,21 @@ def _placed(settings: Settings, gpus: Sequence[Gpu]) -> Settings:
         # The real load says what is wrong, if anything is.
         log.debug("not fitting: %s", error)
         return settings
-    chosen = choose(shape, plain, room)
+    chosen = choose(shape, plain, free_memory)
     is_open = not (settings.device or settings.override_tensor or settings.n_gpu_layers)
     if chosen.pages_weights and is_open and any(g.is_integrated and g.shares_ram for g in gpus):
         # Its weights would be a copy in the same RAM, which cannot be paged.
         return _placed(replace(settings, device=("none",)), [])
     if settings.spec_draft_model:
         try:
-            chosen = _choose_with_head(settings, room, chosen)
+            chosen = _choose_with_head(settings, free_memory, chosen)
         except StartupError as error:
             settings = _without_head(settings, error)
     log.info("fit: %s", _summary(chosen, shape, bool(gpus)))
     if chosen.overfills_gpu:
-        log.warning("the flags ask more of a GPU than it has: %s", shortage(chosen, room))
+        log.warning("the flags ask more of a GPU than it has: %s", shortage(chosen, free_memory))
     elif chosen.pages_weights:
-        log.warning("RAM is short, so the model will be slow: %s", shortage(chosen, room))
+        log.warning("RAM is short, so the model will be slow: %s", shortage(chosen, free_memory))
     return _applied(chosen, settings)
 
 
@@ -78,21 +86,21 @@ def _without_head(settings: Settings, reason: StartupError) -> Settings:
     return replace(settings, spec_draft_model=None, spec_type="auto")
 
 
-def _choose_with_head(settings: Settings, room: Room, plain: Fit) -> Fit:
-    chosen = choose(shape_of(settings, settings), settings, room)
+def _choose_with_head(settings: Settings, free_memory: FreeMemory, plain: Fit) -> Fit:
+    chosen = choose(shape_of(settings, settings), settings, free_memory)
     if settings.spec_type == "auto" and is_worse(chosen, plain, settings.fit_ctx):
         raise StartupError("it does not fit beside the model; --spec-type draft-mtp makes room")
     return chosen
 
 
-def choose(shape: Shape, settings: Settings, room: Room) -> Fit:
-    wishes = _wishes(settings, len(room.gpu_bytes))
-    first = fit(shape, room, wishes)
+def choose(shape: Shape, settings: Settings, free_memory: FreeMemory) -> Fit:
+    requested = _requested(settings, len(free_memory.gpu_bytes))
+    first = fit(shape, free_memory, requested)
     layers, host_expert_layers = first.placement.gpu_layers, first.placement.host_expert_layers
     if not layers or (layers == len(shape.layers) and not host_expert_layers):
         return first
     # With weights in RAM the compute buffers change: for a long batch, a GPU borrows them.
-    return fit(shape_of(settings, _applied(first, settings)), room, wishes)
+    return fit(shape_of(settings, _applied(first, settings)), free_memory, requested)
 
 
 def shape_of(settings: Settings, placed: Settings) -> Shape:
@@ -104,9 +112,9 @@ def shape_of(settings: Settings, placed: Settings) -> Shape:
         return measure(weights, settings, settings.ctx_size or min(STEP_TOKENS, longest), longest)
 
 
-def room_of(gpus: Sequence[Gpu], settings: Settings) -> Room:
+def free_memory_of(gpus: Sequence[Gpu], settings: Settings) -> FreeMemory:
     margins = [*settings.fit_target_mib, *settings.fit_target_mib[-1:] * len(gpus)]
-    return Room(
+    return FreeMemory(
         {
             gpu.name: gpu.free_bytes - margin * MIB
             for gpu, margin in zip(gpus, margins, strict=False)
@@ -117,10 +125,10 @@ def room_of(gpus: Sequence[Gpu], settings: Settings) -> Room:
     )
 
 
-def _wishes(settings: Settings, gpus: int) -> Wishes:
+def _requested(settings: Settings, gpus: int) -> Requested:
     shares = [*settings.tensor_split, *[0.0] * gpus][:gpus]
     layers = settings.n_gpu_layers
-    return Wishes(
+    return Requested(
         floor_tokens=settings.fit_ctx,
         gpu_layers=2**31 if layers is not None and layers < 0 else layers,
         host_expert_layers=settings.n_cpu_moe,

@@ -12,7 +12,7 @@ What is given up first:
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from strata.engine.setup.fit.shape import Demand, Placement, Shape, estimate, in_proportion
+from strata.engine.setup.fit.shape import NeededMemory, Placement, Shape, estimate, in_proportion
 from strata.errors import StartupError
 from strata.llama.devices import HOST
 from strata.llama.usage import Usage
@@ -22,7 +22,7 @@ STEP_TOKENS = 4096
 
 
 @dataclass(frozen=True)
-class Room:
+class FreeMemory:
     """Free memory, less the margins."""
 
     gpu_bytes: Mapping[str, int]
@@ -33,7 +33,7 @@ class Room:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Requested:
     """None leaves the choice open."""
 
     floor_tokens: int = 32768
@@ -53,12 +53,14 @@ class Fit:
     pages_weights: bool = False
 
 
-def fit(shape: Shape, room: Room, wishes: Wishes) -> Fit:
+def fit(shape: Shape, free_memory: FreeMemory, requested: Requested) -> Fit:
     """The context is between the shape's shortest and longest. Raises if nothing can run."""
     least, most = shape.shortest.context_tokens, shape.longest.context_tokens
-    floor = min(max(wishes.floor_tokens, least), most)
+    floor = min(max(requested.floor_tokens, least), most)
     lengths = {floor, most, *range(least, most, STEP_TOKENS)}
-    fits = [_best_for_gpus(shape, shape.demand(tokens), room, wishes) for tokens in lengths]
+    fits = [
+        _best_for_gpus(shape, shape.needed(tokens), free_memory, requested) for tokens in lengths
+    ]
 
     def loss(one: Fit) -> tuple[int, ...]:
         placement, tokens = one.placement, one.context_tokens
@@ -71,18 +73,22 @@ def fit(shape: Shape, room: Room, wishes: Wishes) -> Fit:
 
     fits.sort(key=loss)
     for one in fits:
-        if sum(_in_ram(one, room)) <= room.host_bytes:
+        if sum(_in_ram(one, free_memory)) <= free_memory.host_bytes:
             return one
     # RAM that a longer context takes would be read from the disk for every token.
     paged = [one for one in fits if one.context_tokens <= floor]
-    for spare_bytes in (room.host_bytes // 2, room.host_bytes, room.host_bytes + room.swap_bytes):
+    for spare_bytes in (
+        free_memory.host_bytes // 2,
+        free_memory.host_bytes,
+        free_memory.host_bytes + free_memory.swap_bytes,
+    ):
         for one in paged:
-            weights_bytes, other_bytes = _in_ram(one, room)
-            if other_bytes + weights_bytes * (not wishes.may_page) <= spare_bytes:
+            weights_bytes, other_bytes = _in_ram(one, free_memory)
+            if other_bytes + weights_bytes * (not requested.may_page) <= spare_bytes:
                 return Fit(one.context_tokens, one.placement, one.usage, one.overfills_gpu, True)
     smallest = min(fits, key=lambda one: one.context_tokens)
     raise StartupError(
-        f"the model does not fit: {shortage(smallest, room)}; --fit off tries all the same"
+        f"the model does not fit: {shortage(smallest, free_memory)}; --fit off tries all the same"
     )
 
 
@@ -97,10 +103,10 @@ def is_worse(one: Fit, other: Fit, floor_tokens: int) -> bool:
     )
 
 
-def shortage(one: Fit, room: Room) -> str:
-    free = {**room.gpu_bytes, HOST: room.host_bytes}
+def shortage(one: Fit, free_memory: FreeMemory) -> str:
+    free = {**free_memory.gpu_bytes, HOST: free_memory.host_bytes}
     needed = {name: usage.total_bytes for name, usage in one.usage.items()}
-    needed[HOST] = sum(_in_ram(one, room))
+    needed[HOST] = sum(_in_ram(one, free_memory))
     parts = (
         f"{needed[name] / MIB:,.0f} MiB of {'RAM' if name == HOST else name} "
         f"({max(size, 0) / MIB:,.0f} MiB are free)"
@@ -110,55 +116,74 @@ def shortage(one: Fit, room: Room) -> str:
     return f"with a context of {one.context_tokens:,} tokens it needs {' and '.join(parts)}"
 
 
-def _in_ram(one: Fit, room: Room) -> tuple[int, int]:
+def _in_ram(one: Fit, free_memory: FreeMemory) -> tuple[int, int]:
     """The bytes of weights, and those of all else."""
-    parts = [usage for name, usage in one.usage.items() if name == HOST or name in room.sharing]
+    parts = [
+        usage for name, usage in one.usage.items() if name == HOST or name in free_memory.sharing
+    ]
     weights_bytes = sum(usage.weights_bytes for usage in parts)
     return weights_bytes, sum(usage.total_bytes for usage in parts) - weights_bytes
 
 
-def _best_for_gpus(shape: Shape, demand: Demand, room: Room, wishes: Wishes) -> Fit:
-    for gpu_layers, host_expert_layers in _retreats(shape, room, wishes):
-        for counts in _splits(shape, demand, room, wishes, gpu_layers, host_expert_layers):
-            split = dict(zip(room.gpu_bytes, counts, strict=True))
+def _best_for_gpus(
+    shape: Shape, needed: NeededMemory, free_memory: FreeMemory, requested: Requested
+) -> Fit:
+    for gpu_layers, host_expert_layers in _retreats(shape, free_memory, requested):
+        for counts in _splits(
+            shape, needed, free_memory, requested, gpu_layers, host_expert_layers
+        ):
+            split = dict(zip(free_memory.gpu_bytes, counts, strict=True))
             placement = Placement(split, host_expert_layers)
-            usage = estimate(shape, demand, placement)
-            free = room.gpu_bytes.items()
+            usage = estimate(shape, needed, placement)
+            free = free_memory.gpu_bytes.items()
             if all(usage[name].total_bytes <= size for name, size in free if name in usage):
-                return Fit(demand.context_tokens, placement, usage)
-    return Fit(demand.context_tokens, placement, usage, overfills_gpu=True)
+                return Fit(needed.context_tokens, placement, usage)
+    return Fit(needed.context_tokens, placement, usage, overfills_gpu=True)
 
 
-def _retreats(shape: Shape, room: Room, wishes: Wishes) -> Iterator[tuple[int, int]]:
+def _retreats(
+    shape: Shape, free_memory: FreeMemory, requested: Requested
+) -> Iterator[tuple[int, int]]:
     """Layers on the GPUs and layers with their experts in RAM, the fastest first."""
     total = len(shape.layers)
-    if not room.gpu_bytes or wishes.gpu_layers == 0:
+    if not free_memory.gpu_bytes or requested.gpu_layers == 0:
         yield 0, 0
         return
     with_experts = [index + 1 for index, layer in enumerate(shape.layers) if layer.expert_bytes]
-    moved = [0, *with_experts] if wishes.host_expert_layers is None else [wishes.host_expert_layers]
-    layers = range(total, -1, -1) if wishes.gpu_layers is None else [min(wishes.gpu_layers, total)]
+    moved = (
+        [0, *with_experts]
+        if requested.host_expert_layers is None
+        else [requested.host_expert_layers]
+    )
+    layers = (
+        range(total, -1, -1) if requested.gpu_layers is None else [min(requested.gpu_layers, total)]
+    )
     yield from ((layers[0], count) for count in moved)
     yield from ((count, moved[-1]) for count in layers[1:])
 
 
 def _splits(
-    shape: Shape, demand: Demand, room: Room, wishes: Wishes, layers: int, host_expert_layers: int
+    shape: Shape,
+    needed: NeededMemory,
+    free_memory: FreeMemory,
+    requested: Requested,
+    layers: int,
+    host_expert_layers: int,
 ) -> Iterator[list[int]]:
-    free = [max(size, 1) for size in room.gpu_bytes.values()]
-    yield in_proportion(layers, wishes.shares or free)
-    if wishes.shares or len(free) < 2:
+    free = [max(size, 1) for size in free_memory.gpu_bytes.values()]
+    yield in_proportion(layers, requested.shares or free)
+    if requested.shares or len(free) < 2:
         return
     # Layers differ in size, most of all where some have lost their experts. Fill from the end.
     counts, gpu = [0] * len(free), len(free) - 1
     left = [
-        size - demand.gpu_compute_bytes - shape.pinned_bytes.get(name, 0)
-        for name, size in room.gpu_bytes.items()
+        size - needed.gpu_compute_bytes - shape.pinned_bytes.get(name, 0)
+        for name, size in free_memory.gpu_bytes.items()
     ]
     for index in reversed(range(len(shape.layers) - layers, len(shape.layers))):
         layer = shape.layers[index]
         size = layer.weights_bytes + layer.expert_bytes * (index >= host_expert_layers)
-        size += demand.state_bytes[index] * (not shape.state_is_on_host)
+        size += needed.state_bytes[index] * (not shape.state_is_on_host)
         while gpu and size > left[gpu]:
             gpu -= 1
         left[gpu] -= size
