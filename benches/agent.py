@@ -8,8 +8,8 @@ from functools import cache, partial
 from itertools import count
 
 from benches.client import Json, Reply, WorkloadError, tool_call
-from benches.ruler import Extent, Ruler
 from benches.servers import Server
+from benches.token_counter import Extent, TokenCounter
 
 Messages = list[Json]
 
@@ -61,13 +61,13 @@ def past_round(id: str, result: str) -> Messages:
 class Scene:
     """The texts of one context length, sized with the model's own tokenizer."""
 
-    def __init__(self, ruler: Ruler, context_tokens: int, floor_tokens: int) -> None:
-        self.ruler, self.context_tokens = ruler, context_tokens
+    def __init__(self, counter: TokenCounter, context_tokens: int, floor_tokens: int) -> None:
+        self.counter, self.context_tokens = counter, context_tokens
         skeleton = [text("system", "the"), text("user", _TASK), *past_round("call00000", "the")]
-        room = context_tokens - ruler.count(skeleton)
+        room = context_tokens - counter.count(skeleton)
         self.loop_tokens = min(LOOP_TOKENS, room // 2)
         self.system = text("system", filler(room - self.loop_tokens + 2, "system"))
-        self.result_tokens = floor_tokens - ruler.appended(skeleton).floor_tokens + 1
+        self.result_tokens = floor_tokens - counter.appended(skeleton).floor_tokens + 1
 
     def opening(self, task: str = "") -> Messages:
         """A conversation of the full length. Different tasks share only the system text."""
@@ -106,22 +106,22 @@ class Agent:
 
     def in_words(self) -> Json:
         """The fields that end the tool loop with an answer."""
-        if not self.scene.ruler.is_scripted:
+        if not self.scene.counter.is_scripted:
             return {"tool_choice": "none"}
-        return {"logit_bias": {str(self.scene.ruler.vocabulary.tokenize("<tool_call>")[0]): -100}}
+        return {"logit_bias": {str(self.scene.counter.vocabulary.tokenize("<tool_call>")[0]): -100}}
 
     def send(self, messages: Messages, fields: Json | None = None) -> Reply:
         body = {"messages": messages, "tools": TOOLS, "max_tokens": REPLY_TOKENS}
         body["seed"] = self._seeds.randrange(2**31)
-        if not self.scene.ruler.is_scripted:
+        if not self.scene.counter.is_scripted:
             body["tool_choice"] = "required"
         return self.server.chat({k: v for k, v in (body | (fields or {})).items() if v is not None})
 
     def measure(
         self, messages: Messages, fields: Json | None = None, *, edit_of: Messages | None = None
     ) -> Reply:
-        reply, ruler = self.send(messages, fields), self.scene.ruler
-        extent = partial(ruler.changed, edit_of) if edit_of else ruler.appended
+        reply, counter = self.send(messages, fields), self.scene.counter
+        extent = partial(counter.changed, edit_of) if edit_of else counter.appended
         self.probes.append(Probe(reply, cache(partial(extent, messages))))
         self.after_probe(self.probes[-1])
         return reply

@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from benches.ruler import Extent
+from benches.token_counter import Extent
 from strata.llama.batch import Span
 from strata.llama.context import Context, ContextOptions
 from strata.llama.weights import Weights

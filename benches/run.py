@@ -20,9 +20,9 @@ from benches.client import WorkloadError
 from benches.limit import BareModel, Limit
 from benches.plan import SPEED_CONTEXT_TOKENS, Plan
 from benches.results import Figure, Results, Row, Sample
-from benches.ruler import Ruler
 from benches.servers import Launch, Server
 from benches.speed import SPEED_TESTS
+from benches.token_counter import TokenCounter
 from benches.workloads import WORKLOADS
 from strata.errors import StartupError
 
@@ -54,7 +54,7 @@ class Stage:
         room = 2 * scene.context_tokens + max(8, plan.rounds + 1) * REPLY_TOKENS
         self._launch = Launch(
             model=model,
-            ctx_size=min(room, scene.ruler.trained_tokens),
+            ctx_size=min(room, scene.counter.trained_tokens),
             threads=plan.threads,
             scratch=scratch,
         )
@@ -75,7 +75,7 @@ class Run:
         """`save` is called after each workload, so that an interrupted run keeps its results."""
         self._plan, self._folder, self._save = plan, folder, save
         self.results = Results(describe_setup(plan))
-        self._ruler = cache(lambda model: Ruler(model, TOOLS))
+        self._counter = cache(lambda model: TokenCounter(model, TOOLS))
         self._progress = tqdm(
             total=plan.turns(), bar_format="{n_fmt}/{total_fmt} {bar:20} {elapsed} {desc}"
         )
@@ -101,10 +101,12 @@ class Run:
         self._progress.set_description_str(f"{name}: setting up")
         model = self._plan.models[kind]()
         self.results.setup[f"{kind} model"] = model.name
-        ruler = self._ruler(model)
-        if tokens >= ruler.trained_tokens:
-            raise StartupError(f"{model.name} holds {ruler.trained_tokens} tokens: see --contexts")
-        scene = Scene(ruler, tokens, self._plan.floor_tokens)
+        counter = self._counter(model)
+        if tokens >= counter.trained_tokens:
+            raise StartupError(
+                f"{model.name} holds {counter.trained_tokens} tokens: see --contexts"
+            )
+        scene = Scene(counter, tokens, self._plan.floor_tokens)
         with (
             TemporaryDirectory(dir=self._folder) as scratch,
             closing(Stage(self._plan, model, scene, Path(scratch))) as stage,

@@ -23,15 +23,15 @@ _IDLE_CONVERSATIONS = 3
 
 
 def raw(agent: Agent, _rounds: int) -> Figures:
-    ruler = agent.scene.ruler
+    counter = agent.scene.counter
     fields = {"tools": None, "tool_choice": None, "max_tokens": _DECODE_TOKENS}
-    endless = {"logit_bias": {str(token): -100 for token in ruler.vocabulary.end_tokens}}
+    endless = {"logit_bias": {str(token): -100 for token in counter.vocabulary.end_tokens}}
     agent.send([text("user", agent.unique(8))], fields | BRIEF)
     # In the system text, so that a template's default one is no cached prefix.
     messages = [text("system", agent.unique(_PROMPT_TOKENS)), text("user", "Tell a story.")]
     reply = agent.send(messages, fields | endless)
     return {
-        PREFILL: ruler.count(messages) / reply.first_token_seconds,
+        PREFILL: counter.count(messages) / reply.first_token_seconds,
         DECODE: reply.tokens_per_second,
     }
 

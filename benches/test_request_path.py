@@ -20,7 +20,7 @@ from strata.api.responses import request as responses
 from strata.api.responses.archive import Archive
 from strata.decoding import Sampled
 from strata.llama import load_vocabulary
-from strata.prompt import Materials, PromptBuilder, new_turn_id
+from strata.prompt import PromptBuilder, PromptInputs, new_turn_id
 from strata.request import Conversation, Message, Scope, Tool, ToolCall
 from strata.service.explain import Explainer
 from strata.settings import Settings
@@ -45,8 +45,8 @@ class Loop:
         self.vocabulary = load_vocabulary(vocabulary_path(MODELS[template]))
         self.source, self.records = template_path(template).read_text(), RecordStore(SETTINGS)
         chat_format = load_format(self.vocabulary, self.source, SETTINGS)
-        materials = Materials(self.vocabulary, chat_format, self.records, False, 10**7)
-        self.builder, self.explainer = PromptBuilder(materials, True), Explainer(materials, False)
+        inputs = PromptInputs(self.vocabulary, chat_format, self.records, False, 10**7)
+        self.builder, self.explainer = PromptBuilder(inputs, True), Explainer(inputs, False)
         self.states = StateStore(Layout.SEGMENTS, b"", SETTINGS)
         self.messages = [system("Be brief."), user("Write the notes.")]
         self._play(message_count // 2 - 1)

@@ -8,7 +8,7 @@ from functools import partial
 
 from benches.agent import BRIEF, Agent, Messages, text
 from benches.client import Json, WorkloadError
-from benches.ruler import arguments_of
+from benches.token_counter import arguments_of
 
 AGENTS = 6
 # Of the scripted model's 100 tokens of thinking.

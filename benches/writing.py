@@ -77,7 +77,7 @@ def agent_round(agent: Agent, _rounds: int) -> Figures:
     turn = agent.send(messages, fields | {"parallel_tool_calls": False}).message()
     task = f"Rename `{old}` to `{new}`. Reply with the whole file in a code block, and no more."
     messages += [turn, *results(turn, source), text("user", task)]
-    opener = agent.scene.ruler.vocabulary.tokenize("<tool_call>")
+    opener = agent.scene.counter.vocabulary.tokenize("<tool_call>")
     ban = {"logit_bias": {str(opener[0]): -100}} if len(opener) == 1 else {}
     reply = agent.send(messages, fields | ban)
     _check_copy(reply.text, source)

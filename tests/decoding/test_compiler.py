@@ -3,7 +3,7 @@
 import pytest
 
 from strata.decoding.compiler import Compiler
-from strata.decoding.lexicon import Lexicon
+from strata.decoding.marker_tokens import MarkerTokens
 from strata.dialects import DIALECTS
 from strata.dialects.grammar.answer import Allowed, Shape
 from strata.dialects.grammar.size import MAX_PROPERTIES
@@ -13,9 +13,9 @@ from tests.support.assets import vocabulary_path
 
 @pytest.mark.parametrize("name", ["starcoder", "qwen35", "gemma-4"])
 def test_the_widest_object_allowed_has_a_mask_wherever_a_key_may_follow(name):
-    lexicon = Lexicon(load_vocabulary(vocabulary_path(name)), DIALECTS["hermes"])
+    markers = MarkerTokens(load_vocabulary(vocabulary_path(name)), DIALECTS["hermes"])
     schema = {"type": "object", "properties": {f"p{n}": {} for n in range(MAX_PROPERTIES)}}
-    guide = Compiler(lexicon).guide(Allowed(answer=Shape("wide", schema, strict=True)))
+    token_mask = Compiler(markers).token_mask(Allowed(answer=Shape("wide", schema, strict=True)))
     for written, next in [("{", '"'), ('{"p0": 1', ","), ('{"p0": "a', '"'), ('{"p0": ["b', '"')]:
-        [token] = lexicon.tokenize(next)
-        assert guide.after(written).mask()[token]
+        [token] = markers.tokenize(next)
+        assert token_mask.after(written).mask()[token]

@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from strata.llama import load_vocabulary
-from strata.prompt import Materials, PromptBuilder
+from strata.prompt import PromptBuilder, PromptInputs
 from strata.request import Conversation, Message, Scope, Tool, ToolCall
 from strata.settings import Settings
 from strata.store import RecordStore
@@ -61,7 +61,7 @@ def test_a_turn_of_schema_1_is_continued(tmp_path):
 
     with closing(RecordStore(settings)) as records:
         chat_format = load_format(vocabulary, TEMPLATE, settings)
-        builder = PromptBuilder(Materials(vocabulary, chat_format, records, False, 1000), True)
+        builder = PromptBuilder(PromptInputs(vocabulary, chat_format, records, False, 1000), True)
         turn = Message("assistant", calls=(ToolCall("call_1", "ls", '{"a": 1}'),))
         result = Message("tool", "None.", call_id="call_1")
         prompt = builder.build(Conversation((*ASKED, turn, result), TOOLS), SCOPE)

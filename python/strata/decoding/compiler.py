@@ -1,4 +1,4 @@
-"""Compiles what a request allows into a guide, with llguidance."""
+"""Compiles what a request allows into a token mask, with llguidance."""
 
 import logging
 import threading
@@ -9,8 +9,8 @@ from dataclasses import replace
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from strata.decoding.guides import GrammarGuide
-from strata.decoding.lexicon import Lexicon
+from strata.decoding.marker_tokens import MarkerTokens
+from strata.decoding.masks import GrammarMask
 from strata.dialects.grammar.answer import Allowed, Shape, reply_grammar
 from strata.dialects.grammar.lark import SchemaError
 from strata.dialects.grammar.rewrite import without_patterns
@@ -33,34 +33,34 @@ class _Pieces:
 
     bos_token_id = None
 
-    def __init__(self, lexicon: Lexicon) -> None:
-        vocabulary, markers = lexicon.vocabulary, lexicon.dialect.markers
-        self._lexicon = lexicon
-        self.eos_token_id = min(lexicon.end_tokens)
+    def __init__(self, markers: MarkerTokens) -> None:
+        vocabulary, markers = markers.vocabulary, markers.dialect.markers
+        self._markers = markers
+        self.eos_token_id = min(markers.end_tokens)
         self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]
         controls = {t for text, t in vocabulary.control_tokens.items() if text not in markers}
-        self._hidden = controls | lexicon.end_tokens
+        self._hidden = controls | markers.end_tokens
         for token in self._hidden:
             self.tokens[token] = _NEVER_TEXT + self.tokens[token]
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokenize text that the grammar forces, which may spell a control token."""
         decoded = text.decode(errors="replace")
-        tokens = self._lexicon.tokenize(decoded)
+        tokens = self._markers.tokenize(decoded)
         if self._hidden.isdisjoint(tokens):
             return tokens
-        return [token for char in decoded for token in self._lexicon.tokenize(char)]
+        return [token for char in decoded for token in self._markers.tokenize(char)]
 
 
 class Compiler:
     """Safe to use from any thread. Builds nothing until a request needs it."""
 
-    def __init__(self, lexicon: Lexicon) -> None:
-        self.lexicon = lexicon
+    def __init__(self, markers: MarkerTokens) -> None:
+        self.markers = markers
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
 
-    def guide(self, allowed: Allowed) -> GrammarGuide:
+    def token_mask(self, allowed: Allowed) -> GrammarMask:
         """Only a strict schema is refused. Another that cannot be held is loosened.
 
         The answer's schema has passed `refuse_oversized`.
@@ -80,7 +80,7 @@ class Compiler:
             message = f"the tools' schemas cannot be enforced together: {error}"
             raise InvalidRequestError(message, "tools") from None
 
-    def gbnf(self, grammar: str) -> GrammarGuide:
+    def gbnf(self, grammar: str) -> GrammarMask:
         """A client's own grammar, in llama.cpp's notation."""
         try:
             return self._matcher(gbnf_to_lark(grammar))
@@ -109,24 +109,24 @@ class Compiler:
         log.warning("%s; its patterns are skipped", problem)
         return looser
 
-    def _compile(self, allowed: Allowed) -> GrammarGuide:
+    def _compile(self, allowed: Allowed) -> GrammarMask:
         for shape in filter(None, (*allowed.tools, allowed.answer)):
             check_grounded(shape.schema)
-        return self._matcher(reply_grammar(self.lexicon.dialect, allowed))
+        return self._matcher(reply_grammar(self.markers.dialect, allowed))
 
-    def _matcher(self, grammar: str) -> GrammarGuide:
+    def _matcher(self, grammar: str) -> GrammarMask:
         """Anew for each request: copies of a matcher share a lexer, and fail when it does."""
         tokenizer = self._shared_tokenizer()
         pace(len(grammar))
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
         if matcher.is_error():
             raise SchemaError(matcher.get_error().partition("\n")[0][:200])
-        return GrammarGuide(matcher, tokenizer, self.lexicon)
+        return GrammarMask(matcher, tokenizer, self.markers)
 
     def _shared_tokenizer(self) -> LLTokenizer:
         with self._lock:
             if self._tokenizer is None:
-                self._tokenizer = LLTokenizer(TokenizerWrapper(_Pieces(self.lexicon)))
+                self._tokenizer = LLTokenizer(TokenizerWrapper(_Pieces(self.markers)))
             return self._tokenizer
 
 

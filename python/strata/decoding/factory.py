@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from strata.decoding.compiler import Compiler, refuse_oversized
-from strata.decoding.guides import GrammarGuide
-from strata.decoding.lexicon import Lexicon
+from strata.decoding.marker_tokens import MarkerTokens
+from strata.decoding.masks import GrammarMask
 from strata.decoding.output import Output
 from strata.decoding.partial import PartialReply
 from strata.decoding.turn import Rules, Sampler, Turn
@@ -28,8 +28,8 @@ class TurnFactory:
     """Safe to use from any thread."""
 
     def __init__(self, vocabulary: Vocabulary, dialect: Dialect, settings: Settings) -> None:
-        self._chat = Compiler(Lexicon(vocabulary, dialect))
-        self._raw = Compiler(Lexicon(vocabulary, _PLAIN))
+        self._chat = Compiler(MarkerTokens(vocabulary, dialect))
+        self._raw = Compiler(MarkerTokens(vocabulary, _PLAIN))
         self._default_budget = settings.reasoning_budget
 
     def check(self, request: Request) -> None:
@@ -53,27 +53,27 @@ class TurnFactory:
             compiler, prefill = self._chat, prompt.prefill
         else:
             compiler, prefill, tools = self._raw, "", ()
-        lexicon = compiler.lexicon
+        markers = compiler.markers
         callable_tools = _callable(tools, choice)
         grammar = None
-        header = lexicon.dialect.text_header
+        header = markers.dialect.text_header
         if request.grammar is not None:
             if callable_tools:
                 raise InvalidRequestError("grammar cannot be used with tools", "grammar")
             grammar = _after_prefill(compiler.gbnf(request.grammar), "", prefill)
         elif allowed := _allowed(request, tools, callable_tools):
-            grammar = _after_prefill(compiler.guide(allowed), header, prefill)
+            grammar = _after_prefill(compiler.token_mask(allowed), header, prefill)
         given = Output(request, emit)
         parser = ReplyParser(
-            lexicon.dialect,
+            markers.dialect,
             Offer(
                 {tool.name: tool.parameters for tool in callable_tools},
-                is_guided=grammar is not None or not choice.parallel,
+                is_constrained=grammar is not None or not choice.parallel,
             ),
             given,
             opening=opening,
             prefilled=bool(prefill),
-            close_is_token=lexicon.close_token is not None,
+            close_is_token=markers.close_token is not None,
             is_verbatim=request.output is not None or request.grammar is not None,
         )
         budget = request.reasoning_budget_tokens
@@ -88,7 +88,7 @@ class TurnFactory:
             force_call=choice.mode == "required",
             one_call=not choice.parallel,
         )
-        return Turn(PartialReply(parser, given, lexicon), rules, lexicon, sampler, emit)
+        return Turn(PartialReply(parser, given, markers), rules, markers, sampler, emit)
 
 
 def _callable(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:
@@ -120,7 +120,7 @@ def _allowed(request: Request, tools: Sequence[Tool], usable: Sequence[Tool]) ->
     return replace(allowed, answer=Shape(output.name, output.schema, output.strict))
 
 
-def _after_prefill(grammar: GrammarGuide, header: str, prefill: str) -> GrammarGuide:
+def _after_prefill(grammar: GrammarMask, header: str, prefill: str) -> GrammarMask:
     """A prefill that the grammar cannot have begun with stands before what it holds."""
     if not prefill:
         return grammar

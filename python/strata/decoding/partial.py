@@ -2,17 +2,17 @@
 
 from codecs import utf_8_decode
 
-from strata.decoding.lexicon import Lexicon
+from strata.decoding.marker_tokens import MarkerTokens
 from strata.decoding.output import Output, Sampled
 from strata.dialects.parsing.parser import CLOSE_TOKEN, Phase, ReplyParser
 from strata.events import StopReason
 
 
 class PartialReply:
-    def __init__(self, parser: ReplyParser, output: Output, lexicon: Lexicon) -> None:
+    def __init__(self, parser: ReplyParser, output: Output, markers: MarkerTokens) -> None:
         self.parser = parser
         self.output = output
-        self._lexicon = lexicon
+        self._markers = markers
         self.ids: list[int] = []
         self.reasoning_tokens = 0
         self.reasoning_closed = False
@@ -27,10 +27,10 @@ class PartialReply:
 
     def empty_answer(self) -> str | None:
         """What follows the closed thinking, if that is no more than the start of an answer."""
-        dialect, ids = self._lexicon.dialect, self.ids[self.reasoning_tokens :]
+        dialect, ids = self._markers.dialect, self.ids[self.reasoning_tokens :]
         if not (dialect.thinking and self.reasoning_closed and self.output.is_blank):
             return None
-        pieces = b"".join(map(self._lexicon.piece, ids))
+        pieces = b"".join(map(self._markers.piece, ids))
         written = self.parser.after_thinking + pieces.decode(errors="replace")
         frame = dialect.thinking.after_close + dialect.text_header
         return written if frame.strip().startswith(written.strip()) else None
@@ -38,13 +38,13 @@ class PartialReply:
     def add(self, token: int) -> None:
         self.ids.append(token)
         parser, phase = self.parser, self.parser.phase
-        data = self._partial + self._lexicon.piece(token)
+        data = self._partial + self._markers.piece(token)
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]
         if phase is Phase.UNDECIDED:
             self.undecided_text += text
-        elif phase is Phase.THINKING and token == self._lexicon.close_token:
-            text = text.removesuffix(self._lexicon.dialect.think_close) + CLOSE_TOKEN
+        elif phase is Phase.THINKING and token == self._markers.close_token:
+            text = text.removesuffix(self._markers.dialect.think_close) + CLOSE_TOKEN
         parser.feed(text)
         self.output.flush()
         if parser.phase is Phase.THINKING:
@@ -63,8 +63,8 @@ class PartialReply:
         """Those that the next prompt's tail supplies. A message's own end may be among them."""
         if not self._has_end_token:
             return 0
-        dialect = self._lexicon.dialect
-        last = b"".join(map(self._lexicon.piece, self.ids[self.reasoning_tokens : -1][-1:]))
+        dialect = self._markers.dialect
+        last = b"".join(map(self._markers.piece, self.ids[self.reasoning_tokens : -1][-1:]))
         is_turn_end = dialect.message_end in dialect.turn_ends and not self.output.calls
         return 2 if is_turn_end and last == dialect.message_end.encode() else 1
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from strata.decoding.guides import ClosingGuide, GrammarGuide, Guide
-from strata.decoding.lexicon import Lexicon, Mask
 from strata.decoding.logprobs import token_logprobs
+from strata.decoding.marker_tokens import MarkerTokens, Mask
+from strata.decoding.masks import ClosingMask, GrammarMask, TokenMask
 from strata.decoding.output import Sampled
 from strata.decoding.partial import PartialReply
 from strata.dialects.parsing.parser import Phase
@@ -36,7 +36,7 @@ class Rules:
     budget_tokens: int | None = None
     top_logprobs: int | None = None
     # Holds what follows the thinking.
-    grammar: GrammarGuide | None = None
+    grammar: GrammarMask | None = None
     # The grammar is the client's own, and knows nothing of the dialect's framing.
     is_exact: bool = False
     # What Strata then writes before the text.
@@ -50,28 +50,28 @@ class Turn:
         self,
         reply: PartialReply,
         rules: Rules,
-        lexicon: Lexicon,
+        markers: MarkerTokens,
         sampler: Sampler,
         emit: Callable[[Event], None],
     ) -> None:
         self._reply = reply
         self._parser = reply.parser
         self._rules = rules
-        self._lexicon = lexicon
-        self._dialect = lexicon.dialect
+        self._markers = markers
+        self._dialect = markers.dialect
         self._sampler = sampler
         self._emit = emit
-        self._guide: Guide | None = None
+        self._token_mask: TokenMask | None = None
         self._queued: deque[int] = deque()
         self._cut_reason: StopReason = "cancelled" if rules.max_tokens else "length"
         self._is_over = not rules.max_tokens
         self._has_closed_thinking = self._has_gone_on = False
-        # How many of the queued tokens are framing that the guide knows nothing of.
-        self._unguided_tokens = 0
+        # How many of the queued tokens are framing that the mask knows nothing of.
+        self._unmasked_tokens = 0
         self._live_end: int | None = None
         self._sampled: Sampled | None = None
         phase = self._parser.phase
-        may_open = phase is Phase.UNDECIDED and lexicon.can_open_thinking
+        may_open = phase is Phase.UNDECIDED and markers.can_open_thinking
         self.may_think = may_open or phase is Phase.THINKING
         if phase is Phase.ANSWERING:
             self._begin_answer("")
@@ -91,7 +91,7 @@ class Turn:
 
     def forced(self) -> Sequence[int]:
         """What is bound to come next."""
-        return list(self._queued) or (self._guide.forced() if self._guide else ())
+        return list(self._queued) or (self._token_mask.forced() if self._token_mask else ())
 
     def finish(self) -> Sampled:
         """Flush what is held back. A reply that `advance` never ended was cancelled."""
@@ -108,7 +108,7 @@ class Turn:
             self._close_thinking(WRAP_UP if budget else "")
             return
         token = self._sampler.sample(logits)
-        is_end = token in self._lexicon.end_tokens
+        is_end = token in self._markers.end_tokens
         if phase is Phase.THINKING and is_end:
             if not self._parser.interrupt(self._may_stand):
                 self._note_early_end()
@@ -120,16 +120,22 @@ class Turn:
             self._begin_answer(self._reply.undecided_text)
             if self._queued:
                 return
-        self._queued.append(self._guided(token, logits, self._guide) if self._guide else token)
+        self._queued.append(
+            self._masked(token, logits, self._token_mask) if self._token_mask else token
+        )
 
     def _go_on(self, logits: Logits) -> bool:
         """Queue something in place of an end token that would leave the answer empty."""
         thinking, written = self._dialect.thinking, self._reply.empty_answer()
-        if not thinking or written is None or (self._guide and not self._guide.is_complete):
+        if (
+            not thinking
+            or written is None
+            or (self._token_mask and not self._token_mask.is_complete)
+        ):
             return False
-        allowed = ~self._lexicon.end_mask
-        if self._guide:
-            allowed &= self._guide.mask()
+        allowed = ~self._markers.end_mask
+        if self._token_mask:
+            allowed &= self._token_mask.mask()
         elif written != thinking.after_close and thinking.after_close.startswith(written):
             self._append(thinking.after_close.removeprefix(written))
         if not self._queued and allowed.any():
@@ -142,27 +148,33 @@ class Turn:
         self._has_gone_on = True
         self._reply.output.add_slip(Repair("early_end"))
 
-    def _guided(self, token: int, logits: Logits, guide: Guide) -> int:
+    def _masked(self, token: int, logits: Logits, token_mask: TokenMask) -> int:
         """Sampling again under the mask, only after a miss, gives the masked distribution."""
-        if guide.is_complete if token in self._lexicon.end_tokens else guide.allows(token):
+        if (
+            token_mask.is_complete
+            if token in self._markers.end_tokens
+            else token_mask.allows(token)
+        ):
             return token
         # A model that strays after its calls must not be pushed into one more.
-        is_done = self._reply.output.calls and guide.is_complete
-        return self._sampler.sample(logits, self._lexicon.end_mask if is_done else guide.mask())
+        is_done = self._reply.output.calls and token_mask.is_complete
+        return self._sampler.sample(
+            logits, self._markers.end_mask if is_done else token_mask.mask()
+        )
 
     def _take(self, token: int, logits: Logits) -> None:
         reply, parser, rules = self._reply, self._parser, self._rules
         if rules.top_logprobs is not None:
-            self._emit(token_logprobs(logits, token, rules.top_logprobs, self._lexicon.vocabulary))
-        if token in self._lexicon.end_tokens:
+            self._emit(token_logprobs(logits, token, rules.top_logprobs, self._markers.vocabulary))
+        if token in self._markers.end_tokens:
             reply.add_end(token)
             self._is_over = True
             return
         self._sampler.accept(token)
-        if self._unguided_tokens:
-            self._unguided_tokens -= 1
-        elif self._guide:
-            self._guide.accept(token)
+        if self._unmasked_tokens:
+            self._unmasked_tokens -= 1
+        elif self._token_mask:
+            self._token_mask.accept(token)
         phase, held_call = parser.phase, parser.holds_call
         reply.add(token)
         if parser.holds_call and not held_call:
@@ -171,9 +183,9 @@ class Turn:
             self._mark_live_end(len(reply.ids))
             self._begin_answer(parser.after_thinking, self._after_close())
         elif phase is not Phase.THINKING and parser.phase is Phase.THINKING:
-            self._guide = None
-        if rules.one_call and reply.output.calls and not self._guide:
-            self._guide = ClosingGuide(parser.answer.unclosed, self._lexicon)
+            self._token_mask = None
+        if rules.one_call and reply.output.calls and not self._token_mask:
+            self._token_mask = ClosingMask(parser.answer.unclosed, self._markers)
         if reply.output.stop_string is not None or len(reply.ids) >= rules.max_tokens:
             self._cut_reason, self._is_over = "length", True
 
@@ -198,11 +210,11 @@ class Turn:
         if grammar is None:
             return
         if self._rules.is_exact:
-            self._guide = grammar.after("")
+            self._token_mask = grammar.after("")
             self._complete(written, lead, self._rules.header)
-            self._unguided_tokens = len(self._queued)
+            self._unmasked_tokens = len(self._queued)
             return
-        self._guide = grammar.after(written) or grammar
+        self._token_mask = grammar.after(written) or grammar
         if self._rules.force_call:
             self._complete(written, lead, self._dialect.calls.opening)
 
@@ -214,29 +226,31 @@ class Turn:
             self._append(opening.lstrip().removeprefix(written.lstrip()))
 
     def _append(self, text: str) -> None:
-        self._queued.extend(self._lexicon.tokenize(text))
+        self._queued.extend(self._markers.tokenize(text))
 
     def _must_answer(self, token: int) -> bool:
         """Whether a grammar takes over from here, in a reply that could have begun by thinking."""
-        return bool(self._rules.grammar) and not self._guide and not self._opens_thinking(token)
+        return (
+            bool(self._rules.grammar) and not self._token_mask and not self._opens_thinking(token)
+        )
 
     def _opens_thinking(self, token: int) -> bool:
         thinking = self._dialect.thinking
-        if not thinking or not self._lexicon.can_open_thinking:
+        if not thinking or not self._markers.can_open_thinking:
             return False
-        text = self._reply.undecided_text + self._lexicon.piece(token).decode(errors="replace")
+        text = self._reply.undecided_text + self._markers.piece(token).decode(errors="replace")
         text = text.removeprefix(self._dialect.message_start)
         words, opener, markers = text.lstrip(), thinking.open.lstrip(), self._dialect.markers
         # White space that turns out to be no lead would break a grammar of the client's.
         most = len(thinking.open) - len(opener) if self._rules.is_exact else _MAX_LEAD_CHARS
-        if len(text) - len(words) > most or token in self._lexicon.end_tokens:
+        if len(text) - len(words) > most or token in self._markers.end_tokens:
             return False
         is_marker_first = not words or words.startswith(markers) or not opener.startswith(markers)
         return is_marker_first and opener.startswith(words[: len(opener)])
 
     def _may_stand(self, calls: str) -> bool:
-        """Whether calls written inside the thinking, with no guide, are ones that it allows."""
+        """Whether calls written inside the thinking, with no mask, are ones that it allows."""
         if self._rules.grammar is None:
             return True
-        guide = self._rules.grammar.after(calls.rstrip())
-        return guide is not None and guide.is_complete
+        token_mask = self._rules.grammar.after(calls.rstrip())
+        return token_mask is not None and token_mask.is_complete

@@ -68,7 +68,7 @@ class Job:
     # Its drafts follow a fixed rule, so that its batches, and their rounding, repeat.
     is_seeded: bool = False
     # New text of the prompt as the reply would quote it, where that is in other tokens.
-    echo: Tokens = field(default_factory=lambda: np.empty(0, np.int32))
+    escaped: Tokens = field(default_factory=lambda: np.empty(0, np.int32))
     # Only read the prompt, while nothing else wants the model; `advance` is never called.
     read_ahead: bool = False
     # Set from any thread, through `Engine.cancel`.

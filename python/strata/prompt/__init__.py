@@ -5,15 +5,15 @@ May import: template and all below it, but never the engine or llama.
 """
 
 from strata.prompt.answer import answer_note
-from strata.prompt.assembly import Materials
+from strata.prompt.assembly import PromptInputs
 from strata.prompt.builder import Prompt, PromptBuilder
 from strata.prompt.frontier import Frontier, new_turn_id
 
 __all__ = [
     "Frontier",
-    "Materials",
     "Prompt",
     "PromptBuilder",
+    "PromptInputs",
     "answer_note",
     "new_turn_id",
 ]

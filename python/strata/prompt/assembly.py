@@ -40,7 +40,7 @@ class Assembled:
 
 
 @dataclass(frozen=True)
-class Materials:
+class PromptInputs:
     """What stays the same from one prompt to the next."""
 
     vocabulary: Vocabulary
@@ -55,14 +55,14 @@ class Assembly:
 
     def __init__(
         self,
-        materials: Materials,
+        inputs: PromptInputs,
         scope: bytes,
         history: History,
         frame: Frame,
         image_source: ImageSource | None,
     ) -> None:
-        self._materials, self._scope, self._history = materials, scope, history
-        self._format, self._frame = materials.format, frame
+        self._inputs, self._scope, self._history = inputs, scope, history
+        self._format, self._frame = inputs.format, frame
         self._messages = list(history.messages)
         self._parts: list[Tokens] = []
         self._flags: list[int] = []
@@ -132,13 +132,13 @@ class Assembly:
         """A turn's sampled thinking, if that was closed and follows this generation prompt."""
         if not frontier or frontier.turn.thinking != "closed" or frontier.turn.opening != opening:
             return None
-        tokens, turn = self._materials.records.tokens(frontier.id), frontier.turn
+        tokens, turn = self._inputs.records.tokens(frontier.id), frontier.turn
         return None if tokens is None else tokens[turn.reply_start : turn.thinking_end]
 
     def _starts_anew(self, base: KnownTurn) -> bool:
         return (
             self._frame.style.rewrites_history
-            and not self._materials.keep_old_reasoning
+            and not self._inputs.keep_old_reasoning
             and _last_user_turn(self._messages[base.index :]) is not None
         )
 
@@ -158,7 +158,7 @@ class Assembly:
         if known.relation == "moved" and turn.format_key != self._format.fingerprint:
             return None
         start = turn.reply_start if from_reply else 0
-        tokens = self._materials.records.tokens(known.frontier.id, start)
+        tokens = self._inputs.records.tokens(known.frontier.id, start)
         if tokens is None:
             return None
         if known.relation != "edited" and turn.whole:
@@ -172,7 +172,7 @@ class Assembly:
         Where the template would drop reasoning that must be kept, each moved turn on the way is
         added as it was sampled, and the text returned follows the last of them.
         """
-        if self._materials.keep_old_reasoning and self._frame.style.rewrites_history:
+        if self._inputs.keep_old_reasoning and self._frame.style.rewrites_history:
             turns = self._history.known
             ends = [*(turn.index for turn in turns[1:]), len(self._messages)]
             for known, end in zip(turns, ends, strict=False):
@@ -203,12 +203,12 @@ class Assembly:
     def _add(self, text: str) -> None:
         if not text:
             return
-        vocabulary, tokenizer = self._materials.vocabulary, self._format.tokenizer
+        vocabulary, tokenizer = self._inputs.vocabulary, self._format.tokenizer
         first = not self._parts
         if first and vocabulary.leading_token is not None:
             text = text.removeprefix(vocabulary.bos_text)
             self._parts.append(np.array([vocabulary.leading_token], np.int32))
-        refuse_rendered(text, vocabulary, self._materials.max_prompt_tokens, tokenizer)
+        refuse_rendered(text, vocabulary, self._inputs.max_prompt_tokens, tokenizer)
         images = self._images_in(text)
         encoded = tokenizer.encode(
             text,
@@ -231,7 +231,7 @@ class Assembly:
         for count, name in enumerate(digests, 1):
             images[name] = self._image_source.ids(name)
             tokens += len(images[name])
-            if tokens > (most := self._materials.max_prompt_tokens):
+            if tokens > (most := self._inputs.max_prompt_tokens):
                 raise ContextOverflowError(tokens * len(digests) // count, most)
         return images
 

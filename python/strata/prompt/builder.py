@@ -13,7 +13,7 @@ import numpy as np
 from strata.decoding import Sampled
 from strata.dialects import thinking_is_open
 from strata.errors import InvalidRequestError
-from strata.prompt.assembly import Assembled, Assembly, Materials
+from strata.prompt.assembly import Assembled, Assembly, PromptInputs
 from strata.prompt.frontier import Frontier, Payload, digest, turn_digest
 from strata.prompt.history import History, Resolver
 from strata.prompt.image_source import ImageSource
@@ -43,11 +43,11 @@ class Prompt:
 class PromptBuilder:
     """Safe to use from any thread."""
 
-    def __init__(self, materials: Materials, use_frontiers: bool) -> None:
-        self._materials = materials
-        self._records, self._format = materials.records, materials.format
+    def __init__(self, inputs: PromptInputs, use_frontiers: bool) -> None:
+        self._inputs = inputs
+        self._records, self._format = inputs.records, inputs.format
         self._use_frontiers = use_frontiers
-        self.max_prompt_tokens = materials.max_prompt_tokens
+        self.max_prompt_tokens = inputs.max_prompt_tokens
 
     def build(
         self,
@@ -59,7 +59,7 @@ class PromptBuilder:
     ) -> Prompt:
         """`note` is text of Strata's own for the prompt's end. It is no part of the history."""
         messages = normalise(conversation.messages)
-        vocabulary, escaper = self._materials.vocabulary, self._format.tokenizer
+        vocabulary, escaper = self._inputs.vocabulary, self._format.tokenizer
         refuse_unrendered(messages, vocabulary, self.max_prompt_tokens, escaper)
         records = self._records if self._use_frontiers else None
         tools: Sequence[Tool] = conversation.tools
@@ -85,7 +85,7 @@ class PromptBuilder:
         today = history.known[-1].frontier.turn.today if history.known else date.today()
         frame = Frame(listed, style, today)
         cut = resolver.cut_off_turn(history.key, conversation.prefill)
-        ids = Assembly(self._materials, scope, history, frame, image_source).build(
+        ids = Assembly(self._inputs, scope, history, frame, image_source).build(
             conversation.prefill, cut, note
         )
         match = _match(history, messages)
@@ -110,7 +110,7 @@ class PromptBuilder:
             self._records.put_document(prompt.scope, name, msgspec.json.encode(prompt.frame.tools))
 
     def raw(self, prompt: RawPrompt) -> Tokens:
-        vocabulary = self._materials.vocabulary
+        vocabulary = self._inputs.vocabulary
         if isinstance(prompt.content, str):
             refuse_raw(prompt.content, vocabulary, self.max_prompt_tokens)
             tokens = vocabulary.tokenize(prompt.content)
@@ -166,14 +166,14 @@ class PromptBuilder:
 
     def will_rewrite(self, prompt: Prompt) -> bool:
         """Whether a new user turn would have the template write this history anew."""
-        return prompt.frame.style.rewrites_history and not self._materials.keep_old_reasoning
+        return prompt.frame.style.rewrites_history and not self._inputs.keep_old_reasoning
 
     def next_turn(self, prompt: Prompt, answer: Frontier) -> tuple[Tokens, Sequence[int]]:
         """What the next user turn's prompt will start with, if `will_rewrite`; and its images."""
         messages = [*prompt.history.messages, answer.as_message(), Message("user", "?")]
         history = History(b"", messages)
         ids = Assembly(
-            self._materials, prompt.scope, history, prompt.frame, prompt.image_source
+            self._inputs, prompt.scope, history, prompt.frame, prompt.image_source
         ).build()
         return ids.tokens[: ids.last_user_start or 0], ids.image_starts
 

@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from strata.engine.job import Reuse
 from strata.events import Cause, Miss, Report
 from strata.monitor.lines import clipped
-from strata.prompt import Frontier, Materials, Prompt
+from strata.prompt import Frontier, Prompt, PromptInputs
 from strata.prompt.frontier import digest
 from strata.request import Message
 from strata.settings import MIB
@@ -105,8 +105,8 @@ class Expectation:
 class Explainer:
     """Compares a prompt with the conversations served lately. It never affects a prompt."""
 
-    def __init__(self, materials: Materials, with_text: bool) -> None:
-        self._materials, self._with_text = materials, with_text
+    def __init__(self, inputs: PromptInputs, with_text: bool) -> None:
+        self._inputs, self._with_text = inputs, with_text
         self._outlines: LRUCache[str, _Outline] = LRUCache(_OUTLINES_BYTES, _Outline.size_bytes)
         self._lock = threading.Lock()
 
@@ -142,7 +142,7 @@ class Explainer:
         if cause == "changed" and self._is_at_an_image(ids.tokens, known, filter(None, relatives)):
             detail += ": an image was added, removed or replaced"
         around = ids.tokens[max(known - 8, 0) : known + 24].tolist()
-        text = b"".join(map(self._materials.vocabulary.piece, around)).decode(errors="replace")
+        text = b"".join(map(self._inputs.vocabulary.piece, around)).decode(errors="replace")
         change = Miss(cause, 0, detail, where, text if self._with_text else None)
         return Expectation(prompt.match, total, floor, known, change)
 
@@ -159,11 +159,11 @@ class Explainer:
         return max(reversed(outlines), key=closeness, default=None)
 
     def _shared(self, tokens: Tokens, turn_id: str) -> int:
-        recorded = self._materials.records.tokens(turn_id)
+        recorded = self._inputs.records.tokens(turn_id)
         return 0 if recorded is None else common_prefix(tokens, recorded)
 
     def _is_at_an_image(self, tokens: Tokens, known: int, turn_ids: Iterable[str]) -> bool:
-        recorded = (ids for ids in map(self._materials.records.tokens, turn_ids) if ids is not None)
+        recorded = (ids for ids in map(self._inputs.records.tokens, turn_ids) if ids is not None)
         versions = [old for old in recorded if common_prefix(tokens, old) == known]
         return any((ids[known : known + _SLACK_TOKENS] < 0).any() for ids in (tokens, *versions))
 
@@ -177,10 +177,10 @@ class Explainer:
             if message.role == "assistant" and history.digests[index] in seen
         ]
         if turns:
-            tail = self._materials.format.tail(history.messages, max(turns), prompt.frame)
+            tail = self._inputs.format.tail(history.messages, max(turns), prompt.frame)
             if tail is not None:
                 images = prompt.image_source.ids if prompt.image_source else None
-                encode = self._materials.format.tokenizer.encode
+                encode = self._inputs.format.tokenizer.encode
                 return len(encode(tail, mid_text=True, images=images).tokens)
         related = nearest and (known >= _RELATED_TOKENS or _is_variant(prompt, nearest))
         if related and ids.last_user_start is not None:

@@ -17,10 +17,10 @@ from strata.errors import ContextOverflowError, StrataError
 from strata.events import Report
 from strata.llama import Model
 from strata.monitor import Monitor
-from strata.prompt import Materials, Prompt, PromptBuilder, answer_note, new_turn_id
+from strata.prompt import Prompt, PromptBuilder, PromptInputs, answer_note, new_turn_id
 from strata.request import Conversation, RawPrompt, Request
 from strata.service.defaults import with_defaults
-from strata.service.echo import echo_of
+from strata.service.escaped_text import escaped_text
 from strata.service.explain import Expectation, Explainer
 from strata.service.generation import Generation, Plan
 from strata.service.preparer import Preparer
@@ -66,15 +66,15 @@ class Service:
             )
             self.sees_images = self._image_cache is not None
             self._log_placement(settings)
-            materials = Materials(
+            inputs = PromptInputs(
                 vocabulary,
                 chat_format,
                 self.records,
                 keep_old_reasoning=settings.old_reasoning == "keep",
                 max_prompt_tokens=self.context_tokens - 1,
             )
-            self._builder = PromptBuilder(materials, settings.frontiers)
-            self._explainer = Explainer(materials, settings.explain_text)
+            self._builder = PromptBuilder(inputs, settings.frontiers)
+            self._explainer = Explainer(inputs, settings.explain_text)
             self._turns = TurnFactory(vocabulary, chat_format.dialect, settings)
             self._read_ahead = ReadAhead(self._builder, self.engine, monitor)
             opened.callback(self._read_ahead.close)
@@ -189,7 +189,7 @@ class Service:
         job.save_state, job.max_reply_tokens = request.save_state, max_tokens
         job.is_seeded = request.sampling.is_seeded
         if self.engine.memory.draft_tokens:
-            job.echo = echo_of(request, self._dialect, self.model.vocabulary)
+            job.escaped = escaped_text(request, self._dialect, self.model.vocabulary)
         if prompt is not None:
             job.system_end, job.last_user_start = prompt.ids.system_end, prompt.ids.last_user_start
             job.images, job.image_starts = self._images_of(request), prompt.ids.image_starts

@@ -30,8 +30,8 @@ class Offer:
     """What a reply's calls are read against."""
 
     tools: Mapping[str, Schema]
-    # A guide waits for each call's end, so the reader must not wait for what follows it.
-    is_guided: bool = False
+    # A token mask waits for each call's end, so the reader must not wait for what follows it.
+    is_constrained: bool = False
 
 
 @cache
@@ -69,7 +69,7 @@ class CallReader:
 
     def read(self) -> Reading[None]:
         label = yield from (self._object() if self._syntax.is_object else self._headed())
-        if isinstance(self._syntax.arguments, Inline) and not self._offer.is_guided:
+        if isinstance(self._syntax.arguments, Inline) and not self._offer.is_constrained:
             yield from self._check_no_argument_follows()
         self._sink.end_call(label)
         for kind in self._repairs:
@@ -141,16 +141,20 @@ class CallReader:
 
     def _arguments(self) -> Reading[None]:
         scan, syntax, out = self._scan, self._syntax, self._out
-        arguments, is_guided = syntax.arguments, self._offer.is_guided
+        arguments, is_constrained = syntax.arguments, self._offer.is_constrained
         if isinstance(arguments, Inline):
             while stray := (yield from sees_stray(scan, syntax)):
                 scan.take(stray.length)
                 self.note("extra_tag")
             yield from self._inline(arguments)
         elif isinstance(arguments, Tagged):
-            yield from TaggedReader(scan, syntax, arguments, out, is_guided=is_guided).arguments()
+            yield from TaggedReader(
+                scan, syntax, arguments, out, is_constrained=is_constrained
+            ).arguments()
         else:
-            yield from NestedReader(scan, syntax, arguments, out, is_guided=is_guided).arguments()
+            yield from NestedReader(
+                scan, syntax, arguments, out, is_constrained=is_constrained
+            ).arguments()
 
     def _inline(self, syntax: Inline) -> Reading[None]:
         yield from self._scan.space()

@@ -13,9 +13,9 @@ _EMPTY = {"string": '""', "array": "[]", "object": "{}", "null": "null"}
 
 class NestedReader:
     def __init__(
-        self, scan: Scanner, calls: Calls, syntax: Nested, out: Arguments, *, is_guided: bool
+        self, scan: Scanner, calls: Calls, syntax: Nested, out: Arguments, *, is_constrained: bool
     ) -> None:
-        self._is_guided = is_guided
+        self._is_constrained = is_constrained
         self._scan, self._syntax, self._out = scan, syntax, out
         self._ends = call_ends(calls)
 
@@ -25,7 +25,9 @@ class NestedReader:
             yield from self._members(out.members)
             if end := (yield from scan.sees_any(self._ends)):
                 # The call has ended too early.
-                if not (self._is_guided or end.slots) and (yield from self._sees_open(end.length)):
+                if not (self._is_constrained or end.slots) and (
+                    yield from self._sees_open(end.length)
+                ):
                     raise MalformedError("ambiguous")
                 return
             if (yield from scan.at_end()):

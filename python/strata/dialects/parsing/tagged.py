@@ -34,13 +34,13 @@ def typed(text: str, allowed: frozenset[str], out: Arguments) -> str:
 
 
 class TaggedReader:
-    """With `is_guided`, nothing more may be asked of the model than the call's own text."""
+    """With `is_constrained`, nothing more may be asked of the model than the call's own text."""
 
     def __init__(
-        self, scan: Scanner, calls: Calls, syntax: Tagged, out: Arguments, *, is_guided: bool
+        self, scan: Scanner, calls: Calls, syntax: Tagged, out: Arguments, *, is_constrained: bool
     ) -> None:
         self._scan, self._calls, self._syntax, self._out = scan, calls, syntax, out
-        self._is_guided = is_guided
+        self._is_constrained = is_constrained
 
     def arguments(self) -> Reading[None]:
         out = self._out
@@ -55,7 +55,7 @@ class TaggedReader:
         while not (tag := (yield from self._sees_open(0))):
             if end := (yield from scan.sees_any(call_ends(self._calls))):
                 if (
-                    self._is_guided
+                    self._is_constrained
                     or end.slots
                     or not (later := (yield from self._sees_open(end.length)))
                 ):

@@ -20,7 +20,7 @@ class Source:
     def __init__(self, drafter: Drafter, job: Job) -> None:
         self._drafter, self._job = drafter, job
         is_alone = job.is_seeded or not job.save_state
-        self._reply = drafter.begin(packed(job.prompt), packed(job.echo), is_alone)
+        self._reply = drafter.begin(packed(job.prompt), packed(job.escaped), is_alone)
         self._known_tokens = len(job.prompt)
 
     def propose(

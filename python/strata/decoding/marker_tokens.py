@@ -12,7 +12,7 @@ from strata.tokens import Vocabulary
 Mask = NDArray[np.bool_]
 
 
-class Lexicon:
+class MarkerTokens:
     def __init__(self, vocabulary: Vocabulary, dialect: Dialect) -> None:
         self.vocabulary = vocabulary
         self.dialect = dialect

@@ -16,7 +16,7 @@ from strata.tokens import Tokens, Vocabulary
 MAX_CHARS = 100_000
 
 
-def echo_of(request: Request, dialect: Dialect, vocabulary: Vocabulary) -> Tokens:
+def escaped_text(request: Request, dialect: Dialect, vocabulary: Vocabulary) -> Tokens:
     prompt, arguments, text = request.prompt, dialect.calls.arguments, ""
     escapes = isinstance(arguments, Inline) and not arguments.raw_quote
     if isinstance(prompt, Conversation) and escapes and prompt.tools:

@@ -1,4 +1,4 @@
-"""Guides say which tokens may come next."""
+"""Token masks say which tokens may come next."""
 
 from collections import deque
 from itertools import islice
@@ -7,13 +7,13 @@ from typing import Protocol
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from strata.decoding.lexicon import Lexicon, Mask
+from strata.decoding.marker_tokens import MarkerTokens, Mask
 from strata.errors import InvalidRequestError
 
 _MOST_FORCED_TOKENS = 256
 
 
-class Guide(Protocol):
+class TokenMask(Protocol):
     @property
     def is_complete(self) -> bool:
         """Whether the turn may end here."""
@@ -29,25 +29,25 @@ class Guide(Protocol):
     def accept(self, token: int) -> None: ...
 
 
-class GrammarGuide:
-    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, lexicon: Lexicon) -> None:
+class GrammarMask:
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, markers: MarkerTokens) -> None:
         self._matcher = matcher
         self._tokenizer = tokenizer
         # Kept while the reply follows it, since a long constant is dear to compute.
         self._forced: deque[int] = deque()
-        self._lexicon = lexicon
+        self._markers = markers
 
     @property
     def is_complete(self) -> bool:
         return self._matcher.is_accepting()
 
-    def after(self, text: str) -> "GrammarGuide | None":
+    def after(self, text: str) -> "GrammarMask | None":
         """A copy that has read `text`, or None if the grammar does not allow it."""
         matcher = self._matcher.deep_copy()
         tokens = self._tokenizer.greedy_tokenize(text)
         if matcher.try_consume_tokens(tokens) < len(tokens):
             return None
-        return GrammarGuide(matcher, self._tokenizer, self._lexicon)
+        return GrammarMask(matcher, self._tokenizer, self._markers)
 
     def allows(self, token: int) -> bool:
         return self._matcher.validate_tokens([token]) == 1
@@ -55,7 +55,7 @@ class GrammarGuide:
     def mask(self) -> Mask:
         allowed: Mask = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) != 0
         self._check()
-        allowed[list(self._lexicon.end_tokens)] = self.is_complete
+        allowed[list(self._markers.end_tokens)] = self.is_complete
         return allowed
 
     def forced(self) -> list[int]:
@@ -74,27 +74,27 @@ class GrammarGuide:
             raise InvalidRequestError(f"the reply could not be held to its schema: {reason[:200]}")
 
 
-class ClosingGuide:
+class ClosingMask:
     """Allows only some last words, and then the end of the turn."""
 
-    def __init__(self, text: str, lexicon: Lexicon) -> None:
+    def __init__(self, text: str, markers: MarkerTokens) -> None:
         self._left = text.encode()
-        self._lexicon = lexicon
+        self._markers = markers
 
     @property
     def is_complete(self) -> bool:
         return not self._left
 
     def allows(self, token: int) -> bool:
-        piece = self._lexicon.piece(token)
+        piece = self._markers.piece(token)
         return bool(piece) and self._left.startswith(piece)
 
     def mask(self) -> Mask:
         tokens = self.forced()
-        return self._lexicon.mask(tokens[0]) if tokens else self._lexicon.end_mask
+        return self._markers.mask(tokens[0]) if tokens else self._markers.end_mask
 
     def forced(self) -> list[int]:
-        return self._lexicon.tokenize(self._left.decode(errors="ignore"))
+        return self._markers.tokenize(self._left.decode(errors="ignore"))
 
     def accept(self, token: int) -> None:
-        self._left = self._left[len(self._lexicon.piece(token)) :]
+        self._left = self._left[len(self._markers.piece(token)) :]

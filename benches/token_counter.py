@@ -25,7 +25,7 @@ class Extent:
     floor_tokens: int
 
 
-class Ruler:
+class TokenCounter:
     def __init__(self, model: Path, tools: Sequence[Json]) -> None:
         self.vocabulary = vocabulary = load_vocabulary(model)
         metadata = Llama(str(model), vocab_only=True, verbose=False).metadata
