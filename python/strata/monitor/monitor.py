@@ -12,7 +12,7 @@ from strata.events import Finished, Report
 from strata.monitor.console import PROGRESS
 from strata.monitor.lines import clipped, finished_line, progress_line, quoted, writing_line
 from strata.monitor.metrics import Metrics
-from strata.monitor.requests import History, RequestView
+from strata.monitor.requests import RequestLog, RequestView
 from strata.request import Scope
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Monitor:
         self._clock = clock
         self._lock = Lock()
         self._active: dict[str, _Active] = {}
-        self._history = History()
+        self._history = RequestLog()
         self._redraw_at = 0.0
 
     def queued(self, id: str, scope: Scope, route: str, prompt_tokens: int) -> None:

@@ -39,7 +39,7 @@ class RequestView(Struct, frozen=True):
     accepted_tokens: int = 0
 
 
-class History:
+class RequestLog:
     """Ended requests, kept per scope so that a busy user does not empty another's list."""
 
     def __init__(self) -> None:

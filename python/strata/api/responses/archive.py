@@ -38,7 +38,7 @@ class Setup(Struct, frozen=True, omit_defaults=True):
     late_tools: list[WireTool] = []
 
 
-class History(Struct, frozen=True):
+class StoredChain(Struct, frozen=True):
     """A response with everything before it."""
 
     response_id: str | None = None
@@ -85,7 +85,7 @@ class Archive:
 
     def __init__(self, records: RecordStore) -> None:
         self._records = records
-        self._recent: LRUCache[tuple[bytes, str], History] = LRUCache(
+        self._recent: LRUCache[tuple[bytes, str], StoredChain] = LRUCache(
             _REMEMBERED_BYTES, getsizeof=lambda history: history.size_bytes
         )
         self._lock = Lock()
@@ -107,7 +107,7 @@ class Archive:
         id: str,
         body: bytes,
         *,
-        earlier: History,
+        earlier: StoredChain,
         setup: Setup,
         messages: tuple[Message, ...],
         images: dict[str, str],
@@ -124,12 +124,14 @@ class Archive:
         self._records.put_document(key, _turn_name(id), msgspec.json.encode(turn), parent_name)
         self._records.put_document(key, id, body, _turn_name(id))
         text_bytes = earlier.text_bytes + len(msgspec.json.encode(messages))
-        history = History(id, scope.salt, setup, earlier.messages + messages, images, text_bytes)
+        history = StoredChain(
+            id, scope.salt, setup, earlier.messages + messages, images, text_bytes
+        )
         self._remember(key, history)
 
-    def history(self, scope: Scope, id: str | None) -> History:
+    def history(self, scope: Scope, id: str | None) -> StoredChain:
         if not id:
-            return History()
+            return StoredChain()
         found = self._load(Scope(scope.owner).key, id) if self.response(scope.owner, id) else None
         if found is None or found.salt != scope.salt:
             raise UnknownResponseError(
@@ -161,7 +163,7 @@ class Archive:
         is_own = turn is not None and msgspec.json.decode(turn, type=_Turn).salt == scope.salt
         return self.response(scope.owner, id) if is_own else None
 
-    def _load(self, key: bytes, id: str) -> History | None:
+    def _load(self, key: bytes, id: str) -> StoredChain | None:
         with self._lock:
             if recent := self._recent.get((key, id)):
                 return recent
@@ -176,9 +178,9 @@ class Archive:
         messages = tuple(m for turn in reversed(newest_first) for m in turn.marked_messages())
         images = {name: data for turn in newest_first for name, data in turn.images.items()}
         text_bytes = len(msgspec.json.encode(messages))
-        return History(id, newest_first[0].salt, setup, messages, images, text_bytes)
+        return StoredChain(id, newest_first[0].salt, setup, messages, images, text_bytes)
 
-    def _remember(self, key: bytes, history: History) -> None:
+    def _remember(self, key: bytes, history: StoredChain) -> None:
         """Keep the newest histories whole, so that a round does not walk its chain."""
         # The cache refuses one that is larger than all its room.
         with self._lock, suppress(ValueError):

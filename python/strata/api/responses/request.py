@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from strata.api.constraints import PLAIN_TEXT, tool_choice
 from strata.api.conversation import AssistantTurn, ConversationBuilder, check_messages
 from strata.api.limits import MAX_MESSAGES, check_count
-from strata.api.responses.archive import Archive, History, Setup
+from strata.api.responses.archive import Archive, Setup, StoredChain
 from strata.api.responses.builtin import BUILTINS, CALL_KINDS, RESULT_KINDS
 from strata.api.responses.tools import (
     Declared,
@@ -33,7 +33,7 @@ class Translation(Struct, frozen=True):
     request: Request
     declared: dict[str, Declared]
     # What the stored response is made from.
-    earlier: History
+    earlier: StoredChain
     setup: Setup
     new_messages: tuple[Message, ...]
     images: dict[str, str]
@@ -133,7 +133,7 @@ def _extend(builder: ConversationBuilder, turn: AssistantTurn, item: Item) -> No
         turn.calls.append(past_call(item))
 
 
-def _setup(body: ResponsesBody, items: list[Item], earlier: History) -> Setup:
+def _setup(body: ResponsesBody, items: list[Item], earlier: StoredChain) -> Setup:
     """Each request states its own, except that bare results go on under those of their calls."""
     inherited = earlier.setup if all(item.kind in _RESULTS for item in items) else Setup()
     early, late = [*earlier.setup.early_tools], [*earlier.setup.late_tools]
