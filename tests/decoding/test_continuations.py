@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pytest
 
+from strata.decoding.decoder import WRAP_UP
 from strata.decoding.logprobs import token_logprobs
-from strata.decoding.turn import WRAP_UP
 from strata.dialects import DIALECTS
 from strata.errors import InvalidRequestError
 from strata.events import TokenLogprobs

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from strata.decoding import Sampled, TurnFactory
+from strata.decoding import DecoderFactory, Sampled
 from strata.events import CallDelta, CallEnd, CallStart, ReasoningDelta, TextDelta
 from strata.request import Conversation, Request
 from strata.settings import Settings
@@ -127,7 +127,7 @@ class Speaker:
     def __init__(self, dialect, *, marker_tokens=True, opening="", **settings):
         self.dialect, self.opening = dialect, opening
         self.vocabulary = ByteVocabulary(dialect.markers if marker_tokens else ())
-        self._factory = TurnFactory(self.vocabulary, dialect, Settings(model=Path(), **settings))
+        self._factory = DecoderFactory(self.vocabulary, dialect, Settings(model=Path(), **settings))
 
     def tokens(self, text):
         return self.vocabulary.tokenize(text).tolist()

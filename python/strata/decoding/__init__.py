@@ -1,11 +1,11 @@
 """Logits to tokens to events: sampling, constraints, continuations and stop strings.
 
-Thread: a turn is made on a worker, and then belongs to the engine's.
+Thread: a decoder is made on a worker, and then belongs to the engine's.
 May import: dialects.
 """
 
-from strata.decoding.factory import TurnFactory
+from strata.decoding.decoder import ReplyDecoder
+from strata.decoding.factory import DecoderFactory
 from strata.decoding.output import Sampled
-from strata.decoding.turn import Turn
 
-__all__ = ["Sampled", "Turn", "TurnFactory"]
+__all__ = ["DecoderFactory", "ReplyDecoder", "Sampled"]

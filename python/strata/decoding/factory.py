@@ -1,14 +1,14 @@
-"""Reads a request's demands into the rules of one turn."""
+"""Reads a request's demands into the rules of one reply."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from strata.decoding.compiler import Compiler, refuse_oversized
+from strata.decoding.decoder import ReplyDecoder, Rules, Sampler
 from strata.decoding.marker_tokens import MarkerTokens
 from strata.decoding.masks import GrammarMask
 from strata.decoding.output import Output
 from strata.decoding.partial import PartialReply
-from strata.decoding.turn import Rules, Sampler, Turn
 from strata.dialects import Dialect
 from strata.dialects.dialect import Calls
 from strata.dialects.grammar.answer import Allowed, Shape
@@ -24,7 +24,7 @@ from strata.tokens import Vocabulary
 _PLAIN = Dialect("plain", Calls(opener="", head=""))
 
 
-class TurnFactory:
+class DecoderFactory:
     """Safe to use from any thread."""
 
     def __init__(self, vocabulary: Vocabulary, dialect: Dialect, settings: Settings) -> None:
@@ -46,7 +46,7 @@ class TurnFactory:
         max_tokens: int,
         sampler: Sampler,
         emit: Callable[[Event], None],
-    ) -> Turn:
+    ) -> ReplyDecoder:
         """`opening` is the generation prompt's text, with any prefill. May compile a grammar."""
         prompt, choice = request.prompt, request.tool_choice
         if isinstance(prompt, Conversation):
@@ -88,7 +88,7 @@ class TurnFactory:
             force_call=choice.mode == "required",
             one_call=not choice.parallel,
         )
-        return Turn(PartialReply(parser, given, markers), rules, markers, sampler, emit)
+        return ReplyDecoder(PartialReply(parser, given, markers), rules, markers, sampler, emit)
 
 
 def _callable(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:

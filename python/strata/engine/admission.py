@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from strata.engine.job import Job
+from strata.engine.slot import Slot
 from strata.engine.state.cache import Start, StateCache
 from strata.engine.state.checkpoints import NEAR_TOKENS, CheckpointPolicy
 from strata.engine.state.sequences import LiveSequences
-from strata.engine.task import Run, Task
 from strata.store import CheckpointKind
 from strata.tokens import common_prefix
 
@@ -17,7 +18,7 @@ _HEADROOM_TOKENS = 256
 
 @dataclass(frozen=True)
 class Candidate:
-    task: Task
+    job: Job
     start: Start
     # Jobs that were let past it have to be parked first.
     needs_room: bool = False
@@ -41,64 +42,64 @@ class Admission:
         """`fetched` is called, on any thread, when a job's state has come from the disk."""
         self._cache, self._live, self._policy = cache, live, policy
         self._parallel, self._fetched = parallel, fetched
-        self.jobs: list[Task] = []
-        self.read_aheads: list[Task] = []
+        self.jobs: list[Job] = []
+        self.read_aheads: list[Job] = []
 
-    def line_of(self, task: Task) -> list[Task]:
-        return self.read_aheads if task.job.read_ahead else self.jobs
+    def line_of(self, job: Job) -> list[Job]:
+        return self.read_aheads if job.read_ahead else self.jobs
 
-    def next(self, running: Sequence[Run]) -> Candidate | None:
+    def next(self, running: Sequence[Slot]) -> Candidate | None:
         has_slot = len(running) < self._parallel
-        oldest = min((run.task.arrival for run in running), default=0)
-        passed: list[Task] = []
+        oldest = min((slot.job.arrival for slot in running), default=0)
+        passed: list[Job] = []
         fetched: Callable[[], None] | None = self._fetched
-        for task in self.jobs if self.jobs or running else self.read_aheads:
-            job, is_due = task.job, task.was_overtaken and task.arrival < oldest
+        for job in self.jobs if self.jobs or running else self.read_aheads:
+            is_due = job.was_overtaken and job.arrival < oldest
             if not (has_slot or is_due):
                 continue
-            start = self._cache.find(job.scope, task.tokens, needs_logits=not job.read_ahead)
-            if any(self._follows(task, start, leader) for leader in running):
+            start = self._cache.find(job.scope, job.tokens, needs_logits=not job.read_ahead)
+            if any(self._follows(job, start, leader) for leader in running):
                 continue
-            fits = has_slot and self._fits(task, start, running)
+            fits = has_slot and self._fits(job, start, running)
             if not (fits or is_due):
-                passed.append(task)
-            elif self._cache.fetch(job, task.tokens, start, fetched):
+                passed.append(job)
+            elif self._cache.fetch(job, job.tokens, start, fetched):
                 for earlier in passed:
                     earlier.was_overtaken = True
-                return Candidate(task, start, needs_room=not fits)
+                return Candidate(job, start, needs_room=not fits)
             else:
                 # Only the first in line fetches, or each could throw away what the other got.
                 fetched = None
-                passed.append(task)
+                passed.append(job)
         return None
 
-    def needless_read_aheads(self, arrived: Task, running: Sequence[Run]) -> list[Task]:
+    def needless_read_aheads(self, arrived: Job, running: Sequence[Slot]) -> list[Job]:
         """Those whose conversation has moved on, or that `arrived` pushes out of the queue."""
-        if not arrived.job.read_ahead:
-            return [task for task in self.read_aheads if _is_overtaken(task, arrived)]
-        others = self.jobs + [run.task for run in running]
+        if not arrived.read_ahead:
+            return [job for job in self.read_aheads if _is_overtaken(job, arrived)]
+        others = self.jobs + [slot.job for slot in running]
         if any(_is_overtaken(arrived, other) for other in others):
             return [arrived]
         return self.read_aheads[:-MAX_READ_AHEADS]
 
-    def _fits(self, task: Task, start: Start, running: Sequence[Run]) -> bool:
+    def _fits(self, job: Job, start: Start, running: Sequence[Slot]) -> bool:
         if not running:
             return True
         capacity = self._live.capacity_tokens
-        promised = self._live.busy_cells(start.base) + sum(run.pending_tokens for run in running)
+        promised = self._live.busy_cells(start.base) + sum(slot.pending_tokens for slot in running)
         headroom = min(_HEADROOM_TOKENS, capacity // 32) * (len(running) + 1)
-        return promised + len(task.tokens) - start.kept_tokens + headroom <= capacity
+        return promised + len(job.tokens) - start.kept_tokens + headroom <= capacity
 
-    def _follows(self, task: Task, start: Start, leader: Run) -> bool:
+    def _follows(self, job: Job, start: Start, leader: Slot) -> bool:
         """Whether to wait for a prefix that `leader` is reading. If so, it will save it."""
-        job = leader.task.job
-        if job.scope != task.job.scope or leader.task.is_replying or not self._policy.saves(job):
+        first = leader.job
+        if first.scope != job.scope or first.is_replying or not self._policy.saves(first):
             return False
-        shared = common_prefix(job.prompt, task.tokens)
+        shared = common_prefix(first.prompt, job.tokens)
         # Only the end of a prompt is saved with its logits.
-        if shared == len(task.tokens) < len(job.prompt):
+        if shared == len(job.tokens) < len(first.prompt):
             shared -= 1
-        shared = task.slices.edge_before(shared)
+        shared = job.slices.edge_before(shared)
         if self._cache.has_checkpoints:
             shared = leader.stops.near(shared)
         if shared <= start.position + NEAR_TOKENS or shared <= leader.position:
@@ -108,8 +109,8 @@ class Admission:
         return True
 
 
-def _is_overtaken(read_ahead: Task, job: Task) -> bool:
-    if read_ahead.job.scope != job.job.scope:
+def _is_overtaken(read_ahead: Job, job: Job) -> bool:
+    if read_ahead.scope != job.scope:
         return False
     shared = common_prefix(read_ahead.tokens, job.tokens)
     has_read = read_ahead.began_at is not None and read_ahead.progress > read_ahead.began_at

@@ -14,7 +14,6 @@ from strata.engine.setup.sizing import sized
 from strata.engine.setup.startup import open_memory, reuses_state, state_fingerprint
 from strata.engine.state.cache import StateCache
 from strata.engine.state.sequences import LiveSequences
-from strata.engine.task import Task
 from strata.errors import SHUTTING_DOWN, TOO_MANY_WAITING, EngineError, OverloadedError, StrataError
 from strata.llama.model import Model
 from strata.llama.usage import mapped_bytes
@@ -65,7 +64,7 @@ class Engine:
 
         # Guards the four fields below. Never held while a driver is called, which may submit.
         self._changed = threading.Condition()
-        self._inbox: list[Task] = []
+        self._inbox: list[Job] = []
         self._jobs = 0
         self._is_idle = True
         self._is_closing = False
@@ -73,7 +72,7 @@ class Engine:
         self._thread.start()
 
     def submit(self, job: Job) -> None:
-        task = Task(job, self._context_tokens)
+        job.enter(self._context_tokens)
         with self._changed:
             if self._is_closing:
                 raise OverloadedError(SHUTTING_DOWN)
@@ -81,7 +80,7 @@ class Engine:
                 if self._jobs >= self._max_jobs:
                     raise OverloadedError(TOO_MANY_WAITING)
                 self._jobs += 1
-            self._inbox.append(task)
+            self._inbox.append(job)
             self._is_idle = False
             self._changed.notify_all()
 
@@ -131,9 +130,9 @@ class Engine:
         """Tell every job to try again. Neither the scheduler nor llama.cpp can be trusted now."""
         with self._changed:
             self.has_died = self._is_closing = True
-            tasks = [*self._inbox, *self._scheduler.tasks]
-        for task in tasks:
-            self._end(task.job, OverloadedError("the engine has stopped"))
+            jobs = [*self._inbox, *self._scheduler.jobs]
+        for job in jobs:
+            self._end(job, OverloadedError("the engine has stopped"))
 
     def _wake(self) -> None:
         with self._changed:
@@ -186,8 +185,8 @@ class Engine:
     def _take_inbox(self) -> None:
         while self._inbox:
             with self._changed:
-                task = self._inbox.pop(0)
-            self._scheduler.add(task)
+                job = self._inbox.pop(0)
+            self._scheduler.add(job)
 
     def _end(self, job: Job, error: StrataError | None) -> None:
         if not job.read_ahead:

@@ -6,8 +6,12 @@ from typing import Protocol
 
 import numpy as np
 
+from strata.engine.drafts.acceptance import HeadAcceptance
+from strata.engine.drafts.sources import Source
 from strata.engine.vision.cache import RequestImages
-from strata.errors import StrataError
+from strata.engine.vision.encoding import ImageEncoding
+from strata.errors import EngineError, StrataError
+from strata.images.ids import Slices
 from strata.tokens import Logits, Step, Tokens
 
 
@@ -51,7 +55,7 @@ class Driver(Protocol):
         """Called exactly once: at the reply's end, after a cancellation, or on a failure."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Job:
     scope: bytes
     prompt: Tokens
@@ -73,3 +77,38 @@ class Job:
     read_ahead: bool = False
     # Set from any thread, through `Engine.cancel`.
     cancelled: bool = False
+
+    def enter(self, context_tokens: int) -> None:
+        """Start the engine's own notes on it, which outlast a preemption."""
+        # Only ever appended to, so sequences can keep views of it.
+        self._buffer = np.empty(context_tokens, np.int32)
+        # The prompt, and the reply so far.
+        self.tokens: Tokens = self._buffer[:0]
+        # Where its prefill first began; None until its driver has heard that it started.
+        self.began_at: int | None = None
+        self.progress = 0
+        self.is_replying = False
+        # Its place in the order of arrival, and whether a later job was let past it.
+        self.arrival = 0
+        self.was_overtaken = False
+        # How far it had come when it was last preempted.
+        self.preempted_at = 0
+        self.source: Source | None = None
+        self.head_acceptance = HeadAcceptance()
+        self.append(self.prompt)
+        self.slices, self.encoding = Slices(self.prompt), ImageEncoding(self)
+
+    @property
+    def room_tokens(self) -> int:
+        """How many more could be evaluated. A reply's last token never is."""
+        end, most = len(self._buffer), self.max_reply_tokens
+        if most is not None:
+            end = min(end, len(self.prompt) + most - 1)
+        return end - len(self.tokens)
+
+    def append(self, tokens: Sequence[int] | Tokens) -> None:
+        start, end = len(self.tokens), len(self.tokens) + len(tokens)
+        if end > len(self._buffer):
+            raise EngineError(f"the reply outgrew the context of {len(self._buffer)} tokens")
+        self._buffer[start:end] = tokens
+        self.tokens = self._buffer[:end]

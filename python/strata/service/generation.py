@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from strata.decoding import Sampled, Turn
+from strata.decoding import ReplyDecoder, Sampled
 from strata.engine import Reuse
 from strata.errors import EngineError, StrataError
 from strata.events import Finished, Miss, Report, Timings
@@ -35,10 +35,15 @@ class Generation:
     """The driver of one request's job. It ends on `recorder`, which may wait for the disk."""
 
     def __init__(
-        self, plan: Plan, turn: Turn, reply: EventStream, monitor: Monitor, recorder: Executor
+        self,
+        plan: Plan,
+        decoder: ReplyDecoder,
+        reply: EventStream,
+        monitor: Monitor,
+        recorder: Executor,
     ) -> None:
         self._recorder = recorder
-        self._plan, self._turn, self._reply, self._monitor = plan, turn, reply, monitor
+        self._plan, self._decoder, self._reply, self._monitor = plan, decoder, reply, monitor
         self.made_calls = False
         self._written_tokens = self._lost_tokens = 0
         self._drafted_tokens = self._accepted_tokens = 0
@@ -63,14 +68,14 @@ class Generation:
     def advance(self, logits: Logits) -> Step:
         if self._first_token_at is None:
             self._first_token_at = time.perf_counter()
-        step = self._turn.advance(logits)
+        step = self._decoder.advance(logits)
         if step.tokens:
             self._written_tokens += len(step.tokens)
             self._monitor.wrote(self._reply.id, self._written_tokens)
         return step
 
     def forced(self) -> Sequence[int]:
-        return self._turn.forced()
+        return self._decoder.forced()
 
     def drafted(self, tokens: int, accepted: int) -> None:
         self._drafted_tokens += tokens
@@ -101,7 +106,7 @@ class Generation:
         self._reply.put(error)
 
     def _finish(self, report: Report, first_token_at: float) -> tuple[Sampled, Finished]:
-        sampled = self._turn.finish()
+        sampled = self._decoder.finish()
         self.made_calls = bool(sampled.calls)
         timings = Timings(
             queue_seconds=self._started_at - self._queued_at,

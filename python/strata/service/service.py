@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TypeVar
 
-from strata.decoding import Sampled, TurnFactory
+from strata.decoding import DecoderFactory, Sampled
 from strata.engine import Engine, Job, Reuse, fitted
 from strata.engine.setup.startup import reuses_state
 from strata.engine.setup.summary import advice, device_summary
@@ -75,7 +75,7 @@ class Service:
             )
             self._builder = PromptBuilder(inputs, settings.frontiers)
             self._explainer = Explainer(inputs, settings.explain_text)
-            self._turns = TurnFactory(vocabulary, chat_format.dialect, settings)
+            self._decoders = DecoderFactory(vocabulary, chat_format.dialect, settings)
             self._read_ahead = ReadAhead(self._builder, self.engine, monitor)
             opened.callback(self._read_ahead.close)
             self._preparer = Preparer(self.engine.room)
@@ -156,7 +156,7 @@ class Service:
     def _prepare(
         self, request: Request, loop: asyncio.AbstractEventLoop
     ) -> tuple[EventStream, Job, Prompt | None]:
-        self._turns.check(request)
+        self._decoders.check(request)
         turn_id, scope = new_turn_id(), request.scope.key
         prompt = None
         if isinstance(request.prompt, RawPrompt):
@@ -170,7 +170,7 @@ class Service:
             raise ContextOverflowError(len(tokens), self._builder.max_prompt_tokens)
         reply = EventStream(turn_id, len(tokens), loop)
         max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
-        turn = self._turns.create(
+        decoder = self._decoders.create(
             request,
             tools=prompt.tools if prompt else (),
             opening=prompt.ids.opening if prompt else "",
@@ -178,14 +178,14 @@ class Service:
             sampler=self.model.sampler(request.sampling),
             emit=reply.put,
         )
-        reply.may_think = turn.may_think
+        reply.may_think = decoder.may_think
         plan = Plan(
             tokens,
             room,
             partial(self._report, prompt, expectation),
             partial(self._remember, request, prompt, turn_id),
         )
-        job = Job(scope, tokens, Generation(plan, turn, reply, self.monitor, self._recorder))
+        job = Job(scope, tokens, Generation(plan, decoder, reply, self.monitor, self._recorder))
         job.save_state, job.max_reply_tokens = request.save_state, max_tokens
         job.is_seeded = request.sampling.is_seeded
         if self.engine.memory.draft_tokens:

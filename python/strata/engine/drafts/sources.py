@@ -1,11 +1,14 @@
 """The text that drafts come from: an index in the Rust core for each scope, bounded in bytes."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from strata._core import Drafter
-from strata.engine.job import Job
 from strata.settings import MIB
 from strata.tokens import Tokens, packed
+
+if TYPE_CHECKING:
+    from strata.engine.job import Job
 
 # A scope keeps between one and two times as many.
 GENERATION_TOKENS = 1_000_000
@@ -17,7 +20,7 @@ MAX_SCOPES = 256
 class Source:
     """Proposes for one reply."""
 
-    def __init__(self, drafter: Drafter, job: Job) -> None:
+    def __init__(self, drafter: Drafter, job: "Job") -> None:
         self._drafter, self._job = drafter, job
         is_alone = job.is_seeded or not job.save_state
         self._reply = drafter.begin(packed(job.prompt), packed(job.escaped), is_alone)
@@ -49,7 +52,7 @@ class Sources:
     def size_bytes(self) -> int:
         return sum(drafter.size_bytes for drafter in self._drafters.values())
 
-    def begin(self, job: Job) -> Source:
+    def begin(self, job: "Job") -> Source:
         drafters = self._drafters
         drafters[job.scope] = drafter = drafters.pop(job.scope, None) or Drafter(GENERATION_TOKENS)
         source = Source(drafter, job)

@@ -3,19 +3,22 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
-from strata.engine.job import Job
 from strata.engine.vision.cache import Parts
 from strata.errors import EngineError
 from strata.images.ids import slice_named_by
 from strata.llama.batch import Embedded
 from strata.tokens import Tokens
 
+if TYPE_CHECKING:
+    from strata.engine.job import Job
+
 
 class ImageEncoding:
     """The encoded slices of the image that one job has come to."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: "Job") -> None:
         self._job = job
         self._parts: Parts = {}
         self._encoding: Future[Parts] | None = None

@@ -45,7 +45,7 @@ class Rules:
     one_call: bool = False
 
 
-class Turn:
+class ReplyDecoder:
     def __init__(
         self,
         reply: PartialReply,
