@@ -97,7 +97,7 @@ class BrokenCall(Struct, frozen=True):
 class Report(Struct, frozen=True, omit_defaults=True):
     """How a request was served: `prompt_tokens = cached_tokens + new_tokens + reread_tokens`.
 
-    What a parked request had to read again comes on top, in `reread_tokens`.
+    What a preempted request had to read again comes on top, in `reread_tokens`.
     """
 
     match: str

@@ -60,7 +60,7 @@ def test_a_cancelled_reply_keeps_what_was_right_in_a_draft(start, memory, monkey
 
 
 @pytest.mark.parametrize("memory", ["hybrid", "attention", "sliding"])
-def test_replies_that_outgrow_the_context_are_parked_and_resumed(start, memory, monkeypatch):
+def test_replies_that_outgrow_the_context_are_preempted_and_resumed(start, memory, monkeypatch):
     rig = start(memory, spec_type="auto", ctx_size=256)
     dictate_drafts(monkeypatch, what_follows, wrong_share=0.1)
     with rig.together():

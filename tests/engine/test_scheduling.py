@@ -1,4 +1,4 @@
-"""Several jobs at once: batching, waiting, parking, cancelling and failing."""
+"""Several jobs at once: batching, waiting, preempting, cancelling and failing."""
 
 import threading
 
@@ -108,7 +108,7 @@ def test_a_job_that_does_not_fit_waits(start, memory):
         ("sliding", {"cache_ram_mib": 0}, {}, True),
     ],
 )
-def test_replies_that_outgrow_the_context_are_parked(start, memory, settings, fields, rereads):
+def test_replies_that_outgrow_the_context_are_preempted(start, memory, settings, fields, rereads):
     rig = start(memory, ctx_size=128, **settings)
     with rig.together():
         clients = [rig.submit(words(30, seed), words(40, 9), **fields) for seed in (1, 2, 3)]

@@ -182,7 +182,7 @@ def test_rendering_anew_with_old_reasoning_kept_is_linear(template, monkeypatch)
     assert costs[1] < 5 * costs[0]
 
 
-def test_tokens_read_again_after_parking_are_reported():
+def test_tokens_read_again_after_preempting_are_reported():
     with serve(scripted(), ctx_size=256) as server, ThreadPoolExecutor() as pool:
         server.slow_decode(0.01)
         endless = {"max_tokens": 150, "logit_bias": {"500": 100}, "strata_checkpoint": False}

@@ -12,7 +12,7 @@ from strata.store import CheckpointKind
 from strata.tokens import common_prefix
 
 MAX_READ_AHEADS = 16
-# Room for each reply to grow, so that a job is not parked as soon as it has started.
+# Room for each reply to grow, so that a job is not preempted as soon as it has started.
 _HEADROOM_TOKENS = 256
 
 
@@ -20,7 +20,7 @@ _HEADROOM_TOKENS = 256
 class Candidate:
     job: Job
     start: Start
-    # Jobs that were let past it have to be parked first.
+    # Jobs that were let past it have to be preempted first.
     needs_room: bool = False
 
 
@@ -28,7 +28,7 @@ class Admission:
     """The queue: jobs in order of arrival, and then read-aheads once the model is free.
 
     What fits goes past a job that waits for room. That costs the large job nothing: once all that
-    came before it have ended, it has those that came after it parked.
+    came before it have ended, it has those that came after it preempted.
     """
 
     def __init__(

@@ -31,10 +31,10 @@ class Driver(Protocol):
     made_calls: bool
 
     def started(self, reuse: Reuse) -> None:
-        """The job has left the queue. Called once, even if it is parked and resumed later."""
+        """The job has left the queue. Called once, even if it is preempted and resumed later."""
 
     def resumed(self, lost_tokens: int) -> None:
-        """After being parked, it has to read so many tokens again."""
+        """After being preempted, it has to read so many tokens again."""
 
     def progressed(self, position: int) -> None:
         """The prompt has been read up to `position`."""

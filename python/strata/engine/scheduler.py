@@ -83,7 +83,7 @@ class Scheduler:
         self._waiting.line_of(job).append(job)
         self._may_admit = True
         if not job.read_ahead and self._running and self._running[0].job.read_ahead:
-            self._park(self._running[0])
+            self._preempt(self._running[0])
         for needless in self._waiting.needless_read_aheads(job, self._running):
             self._dismiss(needless, None)
 
@@ -125,7 +125,7 @@ class Scheduler:
             if candidate := self._waiting.next(self._running):
                 self._may_admit = True
                 if candidate.needs_room:
-                    self._park(self._youngest())
+                    self._preempt(self._youngest())
                 else:
                     self._start(candidate)
 
@@ -154,8 +154,8 @@ class Scheduler:
             if job.began_at is None:
                 job.began_at = job.progress = start.position
                 job.driver.started(Reuse(start.position, start.held_tokens))
-            elif start.position < job.parked_at:
-                job.driver.resumed(job.parked_at - start.position)
+            elif start.position < job.preempted_at:
+                job.driver.resumed(job.preempted_at - start.position)
         except Exception as error:
             self._end(slot, _failure(error))
             return
@@ -164,7 +164,7 @@ class Scheduler:
     def _make_room(self) -> None:
         """Park the youngest jobs until the rest fit. The oldest always does, so it always ends."""
         while not self._live.make_room(sum(slot.pending_tokens for slot in self._running)):
-            self._park(self._youngest())
+            self._preempt(self._youngest())
 
     def _encoded_images(self) -> dict[Slot, Embedded]:
         parts = {}
@@ -179,7 +179,7 @@ class Scheduler:
 
     def _evaluate(self, chunks: Sequence[Chunk]) -> None:
         if lost := self._live.tidy(sum(chunk.tokens for chunk in chunks)):
-            self._park(next(r for r in self._running if r.sequence is lost), keep_state=False)
+            self._preempt(next(r for r in self._running if r.sequence is lost), keep_state=False)
             return
         with self._passes.drafting(chunks):
             try:
@@ -266,9 +266,9 @@ class Scheduler:
             return False
         return True
 
-    def _park(self, slot: Slot, *, keep_state: bool = True) -> None:
+    def _preempt(self, slot: Slot, *, keep_state: bool = True) -> None:
         self._running.remove(slot)
-        slot.job.parked_at = slot.position
+        slot.job.preempted_at = slot.position
         insort(self._waiting.line_of(slot.job), slot.job, key=lambda job: job.arrival)
         self._put_away(slot, keep_state=keep_state)
 
