@@ -107,7 +107,7 @@ def test_a_request_that_ends_inside_an_image_leaves_sound_state(memory, monkeypa
         def cancelling(context, span):
             decode(context, span)
             engine = server.service.engine
-            engine.cancel(engine._scheduler.tasks[0].job)
+            engine.cancel(engine._scheduler.jobs[0])
 
         with monkeypatch.context() as patch, pytest.raises(AssertionError, match="cancelled"):
             patch.setattr(Context, "decode_image", cancelling)

@@ -10,6 +10,7 @@ from strata.api.failures import Failure
 from strata.api.fields import Budget, CommonFields
 from strata.api.writer import Json, Writer
 from strata.events import Finished, Logprob, TokenLogprobs
+from strata.service import EventStream
 
 # JSON has no infinity; this is what OpenAI sends for it.
 _LOWEST_LOGPROB = -9999.0
@@ -31,8 +32,8 @@ class ChoiceWriter(Writer):
     chunk_object: ClassVar[str]
     reply_object: ClassVar[str]
 
-    def __init__(self, fields: ChoiceFields, turn_id: str, served_model: str) -> None:
-        super().__init__(fields, turn_id, served_model)
+    def __init__(self, fields: ChoiceFields, reply: EventStream) -> None:
+        super().__init__(fields, reply)
         self._include_usage = fields.stream_options and fields.stream_options.include_usage
         self._created = int(time.time())
         self.calls_reason = "tool_calls"

@@ -1,6 +1,5 @@
 """OpenAI Completions: a raw prompt, without the template."""
 
-from functools import partial
 from typing import Any
 
 from litestar import Response, post
@@ -9,12 +8,13 @@ from msgspec.structs import replace
 from strata.api.access import owner_of
 from strata.api.body import decode
 from strata.api.choices import ChoiceFields, ChoiceWriter, finite_logprob, token_text
-from strata.api.exchange import Http, answer
 from strata.api.fields import TokenId, TopLogprobs
+from strata.api.respond import Http, respond, start
 from strata.api.writer import Json
 from strata.errors import InvalidRequestError
 from strata.events import Delta, TextDelta, TokenLogprobs
 from strata.request import RawPrompt, Request
+from strata.service import EventStream
 
 
 class CompletionBody(ChoiceFields, kw_only=True):
@@ -45,8 +45,8 @@ class CompletionWriter(ChoiceWriter):
     id_prefix = "cmpl-"
     chunk_object = reply_object = "text_completion"
 
-    def __init__(self, body: CompletionBody, turn_id: str, served_model: str) -> None:
-        super().__init__(body, turn_id, served_model)
+    def __init__(self, body: CompletionBody, reply: EventStream) -> None:
+        super().__init__(body, reply)
         self._texts: list[str] = []
         self._offsets = [0]
 
@@ -81,9 +81,8 @@ class CompletionWriter(ChoiceWriter):
 @post(["/v1/completions", "/completions"], status_code=200)
 async def create_completion(request: Http) -> Response[Any]:
     body = decode(await request.body(), CompletionBody)
-    return await answer(
-        request, to_request(body, owner_of(request)), partial(CompletionWriter, body)
-    )
+    reply = await start(request, to_request(body, owner_of(request)))
+    return await respond(request, reply, CompletionWriter(body, reply))
 
 
 ROUTES = [create_completion]

@@ -1,7 +1,6 @@
 """The routes of llama-server's own that its clients probe."""
 
 from dataclasses import asdict
-from functools import partial
 
 import msgspec
 from litestar import Response, get, post
@@ -11,9 +10,9 @@ from strata import __version__
 from strata.api.access import owner_of
 from strata.api.body import decode
 from strata.api.chat.request import ChatBody, to_request
-from strata.api.exchange import Http, sees_images, while_connected
 from strata.api.fields import TokenId
 from strata.api.limits import MAX_DETOKENIZE_TOKENS, MAX_TOKENIZE_CHARACTERS, check_count
+from strata.api.respond import Http, sees_images, while_connected
 from strata.api.writer import Json
 from strata.errors import InvalidRequestError
 from strata.llama.tokenizer import GgufVocabulary
@@ -62,10 +61,8 @@ async def tokenize(request: Http) -> Response[bytes]:
     service: Service = request.app.state.service
     body = decode(await request.body(), TokenizeBody)
     check_count(body.content, MAX_TOKENIZE_CHARACTERS, "characters", "content")
-    work = partial(_tokenized, body, service.model.vocabulary)
-    return Response(
-        await while_connected(request, service.aside(work)), media_type="application/json"
-    )
+    work = service.aside(_tokenized, body, service.model.vocabulary)
+    return Response(await while_connected(request, work), media_type="application/json")
 
 
 def _tokenized(body: TokenizeBody, vocabulary: GgufVocabulary) -> bytes:

@@ -8,6 +8,7 @@ import msgspec
 from strata.api.failures import Failure
 from strata.api.fields import CommonFields
 from strata.events import CallEnd, CallStart, Delta, Event, Finished, TokenLogprobs
+from strata.service import EventStream
 
 Json = dict[str, Any]
 
@@ -15,16 +16,16 @@ Json = dict[str, Any]
 class Writer(ABC):
     """Turns one reply's events into stream frames, and adds them up to the unstreamed reply."""
 
-    def __init__(self, fields: CommonFields, turn_id: str, served_model: str) -> None:
-        self.turn_id = turn_id
+    def __init__(self, fields: CommonFields, reply: EventStream) -> None:
+        self.turn_id = reply.id
         # Echoed as asked for: Claude Code drops all thinking that another model seems to have made.
-        self.model = fields.model or served_model
+        self.model = fields.model or reply.model_name
         self.streaming = bool(fields.stream)
         self.return_token_ids = bool(fields.return_token_ids)
         # The whole reply, once `Finished` has been written.
         self.result: Json | None = None
         self.call_is_open = False
-        self.may_think = False
+        self.may_think = reply.may_think
         self._frames: list[bytes] = []
 
     @abstractmethod

@@ -162,7 +162,7 @@ class Scheduler:
         self._hand_out([Outcome(slot, slot.position, resumed.logits)])
 
     def _make_room(self) -> None:
-        """Park the youngest jobs until the rest fit. The oldest always does, so it always ends."""
+        """Preempt the youngest jobs until the rest fit. The oldest always does, so it ends."""
         while not self._live.make_room(sum(slot.pending_tokens for slot in self._running)):
             self._preempt(self._youngest())
 

@@ -2,10 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -14,36 +12,26 @@ from strata.engine import Reuse
 from strata.errors import EngineError, StrataError
 from strata.events import Finished, Miss, Report, Timings
 from strata.monitor import Monitor
+from strata.service.recorder import Prepared, Recorder
 from strata.service.stream import EventStream
-from strata.tokens import Logits, Step, Tokens
+from strata.tokens import Logits, Step
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
-    """What a kind of prompt, raw or conversation, brings to a generation."""
-
-    tokens: Tokens
-    # What the context leaves for the reply.
-    room_tokens: int
-    report: Callable[[Reuse], Report]
-    remember: Callable[[Sampled], None]
-
-
 class Generation:
-    """The driver of one request's job. It ends on `recorder`, which may wait for the disk."""
+    """The driver of one request's job. It ends on the recorder's thread."""
 
     def __init__(
         self,
-        plan: Plan,
+        prepared: Prepared,
         decoder: ReplyDecoder,
         reply: EventStream,
         monitor: Monitor,
-        recorder: Executor,
+        recorder: Recorder,
     ) -> None:
-        self._recorder = recorder
-        self._plan, self._decoder, self._reply, self._monitor = plan, decoder, reply, monitor
+        self._prepared, self._decoder, self._reply = prepared, decoder, reply
+        self._monitor, self._recorder = monitor, recorder
         self.made_calls = False
         self._written_tokens = self._lost_tokens = 0
         self._drafted_tokens = self._accepted_tokens = 0
@@ -53,7 +41,7 @@ class Generation:
 
     def started(self, reuse: Reuse) -> None:
         self._started_at = time.perf_counter()
-        self._report = self._plan.report(reuse)
+        self._report = self._recorder.report(self._prepared, reuse)
         self._monitor.started(self._reply.id, self._report)
 
     def resumed(self, lost_tokens: int) -> None:
@@ -90,7 +78,7 @@ class Generation:
         else:
             with self._answering():
                 sampled, finished = self._finish(self._report, self._first_token_at)
-                self._recorder.submit(self._record, sampled, finished)
+                self._recorder.thread.submit(self._record, sampled, finished)
 
     @contextmanager
     def _answering(self) -> Iterator[None]:
@@ -125,18 +113,19 @@ class Generation:
             sampled.stop_string,
             replace(report, repairs=sampled.repairs, broken_calls=sampled.broken_calls),
             timings,
-            self._plan.tokens,
+            self._prepared.tokens,
             sampled.ids,
             sampled.reasoning_tokens,
             drafted_tokens=self._drafted_tokens,
             accepted_tokens=self._accepted_tokens,
-            fills_context=sampled.reason == "length" and len(sampled.ids) >= self._plan.room_tokens,
+            fills_context=sampled.reason == "length"
+            and len(sampled.ids) >= self._prepared.room_tokens,
         )
 
     def _record(self, sampled: Sampled, finished: Finished) -> None:
         with self._answering():
             # Before the client hears of the end, so that its next request finds the record.
             if sampled.ids:
-                self._plan.remember(sampled)
+                self._recorder.remember(self._prepared, self._reply.id, sampled)
             self._monitor.finished(self._reply.id, finished, [call.name for call in sampled.calls])
             self._reply.put(finished)

@@ -4,12 +4,13 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from strata.errors import SHUTTING_DOWN, TOO_MANY_WAITING, OverloadedError
 from strata.system.pacing import Pace, SlowLane
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 class Preparer:
@@ -22,7 +23,7 @@ class Preparer:
         self._running: set[Pace] = set()
         self._is_closed = False
 
-    async def run(self, work: Callable[[], T]) -> T:
+    async def run(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         pace, result = Pace(self._lane), Future[T]()
         with self._lock:
             if self._is_closed:
@@ -30,8 +31,8 @@ class Preparer:
             if len(self._running) >= self._room():
                 raise OverloadedError(TOO_MANY_WAITING)
             # A daemon, so that a step which cannot be interrupted does not hold up the exit.
-            arguments = work, pace, result
-            threading.Thread(None, self._work, "strata-prepare", arguments, daemon=True).start()
+            given = pace, result, work, *arguments
+            threading.Thread(None, self._work, "strata-prepare", given, daemon=True).start()
             self._running.add(pace)
         try:
             return await asyncio.wrap_future(result)
@@ -44,13 +45,15 @@ class Preparer:
             for pace in self._running:
                 pace.cancel()
 
-    def _work(self, work: Callable[[], T], pace: Pace, result: Future[T]) -> None:
+    def _work(
+        self, pace: Pace, result: Future[T], work: Callable[..., T], *arguments: object
+    ) -> None:
         is_wanted = result.set_running_or_notify_cancel()
         try:
             try:
                 with pace.applied():
                     pace.step(0)
-                    value = work()
+                    value = work(*arguments)
             finally:
                 with self._lock:
                     self._running.remove(pace)

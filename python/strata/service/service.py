@@ -1,20 +1,16 @@
 """The one path that every protocol takes: request, prompt, engine, events."""
 
-import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from functools import partial
-from typing import TypeVar
+from contextlib import ExitStack
+from typing import TypeVar, TypeVarTuple
 
-from strata.decoding import DecoderFactory, Sampled
-from strata.engine import Engine, Job, Reuse, fitted
-from strata.engine.setup.startup import reuses_state
+from strata.decoding import DecoderFactory
+from strata.engine import Engine, Job, fitted
 from strata.engine.setup.summary import advice, device_summary
 from strata.engine.vision.cache import ImageCache, RequestImages
 from strata.errors import ContextOverflowError, StrataError
-from strata.events import Report
 from strata.llama import Model
 from strata.monitor import Monitor
 from strata.prompt import Prompt, PromptBuilder, PromptInputs, answer_note, new_turn_id
@@ -22,9 +18,10 @@ from strata.request import Conversation, RawPrompt, Request
 from strata.service.defaults import with_defaults
 from strata.service.escaped_text import escaped_text
 from strata.service.explain import Expectation, Explainer
-from strata.service.generation import Generation, Plan
+from strata.service.generation import Generation
 from strata.service.preparer import Preparer
 from strata.service.read_ahead import ReadAhead
+from strata.service.recorder import Prepared, Recorder
 from strata.service.stream import EventStream
 from strata.settings import Settings
 from strata.store import RecordStore
@@ -35,6 +32,7 @@ from strata.tokens import Tokens
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 class Service:
@@ -43,7 +41,6 @@ class Service:
     ) -> None:
         self.settings, self.monitor = settings, monitor
         self.model_name = settings.alias or settings.model.stem
-        self._reuse_off = not reuses_state(settings)
         with ExitStack() as opened:
             self.records = RecordStore(settings, folder)
             opened.callback(self.records.close)
@@ -57,7 +54,7 @@ class Service:
             log.info("dialect: %s", chat_format.dialect.name)
             if chat_format.warning:
                 log.warning(chat_format.warning)
-            self._recorder = opened.enter_context(ThreadPoolExecutor(1, "strata-records"))
+            records_thread = opened.enter_context(ThreadPoolExecutor(1, "strata-records"))
             self.engine = Engine(self.model, placed)
             opened.callback(self.engine.close)
             self.settings = self.engine.settings
@@ -78,41 +75,46 @@ class Service:
             self._decoders = DecoderFactory(vocabulary, chat_format.dialect, settings)
             self._read_ahead = ReadAhead(self._builder, self.engine, monitor)
             opened.callback(self._read_ahead.close)
+            self._recorder = Recorder(
+                self._builder, self._explainer, self._read_ahead, records_thread, settings
+            )
             self._preparer = Preparer(self.engine.room)
             opened.callback(self._preparer.close)
             self._opened = opened.pop_all()
 
     async def start(self, request: Request) -> EventStream:
         """Queue a request. Whatever is wrong with it is raised here, before any stream starts."""
-        loop, request = asyncio.get_running_loop(), with_defaults(request, self.settings)
-        reply, job, prompt = await self._preparer.run(partial(self._prepare, request, loop))
-        reply.cancel = partial(self.engine.cancel, job)
-        self.monitor.queued(reply.id, request.scope, request.route, reply.prompt_tokens)
+        request = with_defaults(request, self.settings)
+        reply = EventStream(new_turn_id(), self.model_name, self.engine)
+        job, prepared = await self.aside(self._job_for, request, reply)
+        reply.job = job
+        self.monitor.queued(reply.id, request.scope, request.route, len(job.prompt))
         try:
             self.engine.submit(job)
         except StrataError as error:
             self.monitor.failed(reply.id, str(error))
             raise
-        if prompt is not None:
-            # Only now, since a refused request must leave nothing. Unless the server is stopping.
-            with suppress(RuntimeError):
-                self._recorder.submit(self._builder.keep_tools, prompt)
+        self._recorder.accepted(prepared)
         return reply
 
     async def count_tokens(self, request: Request) -> int:
-        return await self.aside(partial(self._count, request))
+        try:
+            return len(await self.aside(self._tokens, request))
+        except ContextOverflowError as error:
+            return error.prompt_tokens
 
     async def prompt_text(self, request: Request) -> str:
-        return await self.aside(lambda: self.model.vocabulary.source_of(self._tokens(request)))
+        tokens = await self.aside(self._tokens, request)
+        return await self.aside(self.model.vocabulary.source_of, tokens)
 
-    async def aside(self, work: Callable[[], T]) -> T:
+    async def aside(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Run work off the event loop, in turn with the preparing of requests."""
-        return await self._preparer.run(work)
+        return await self._preparer.run(work, *arguments)
 
     def wait_idle(self) -> None:
         """Block until every request and read-ahead has ended, and its state is kept."""
         self.engine.wait_idle()
-        self._recorder.submit(lambda: None).result()
+        self._recorder.thread.submit(lambda: None).result()
         self._read_ahead.wait_submitted()
         self.engine.wait_idle()
 
@@ -129,12 +131,6 @@ class Service:
         log.info("cache: %s MiB of RAM", f"{self.settings.cache_ram_mib:,}")
         for line in advice(self.model, asked):
             log.info("%s", line)
-
-    def _count(self, request: Request) -> int:
-        try:
-            return len(self._tokens(request))
-        except ContextOverflowError as error:
-            return error.prompt_tokens
 
     def _tokens(self, request: Request) -> Tokens:
         prompt = with_defaults(request, self.settings).prompt
@@ -153,11 +149,8 @@ class Service:
             return RequestImages(self._image_cache, request.scope.key, request.prompt.images)
         return None
 
-    def _prepare(
-        self, request: Request, loop: asyncio.AbstractEventLoop
-    ) -> tuple[EventStream, Job, Prompt | None]:
+    def _prepare(self, request: Request) -> Prepared:
         self._decoders.check(request)
-        turn_id, scope = new_turn_id(), request.scope.key
         prompt = None
         if isinstance(request.prompt, RawPrompt):
             tokens = self._builder.raw(request.prompt)
@@ -168,7 +161,11 @@ class Service:
         room = self.context_tokens - len(tokens)
         if room < 1:
             raise ContextOverflowError(len(tokens), self._builder.max_prompt_tokens)
-        reply = EventStream(turn_id, len(tokens), loop)
+        return Prepared(request, tokens, room, expectation, prompt, self._images_of(request))
+
+    def _job_for(self, request: Request, reply: EventStream) -> tuple[Job, Prepared]:
+        prepared = self._prepare(request)
+        prompt, room = prepared.prompt, prepared.room_tokens
         max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
         decoder = self._decoders.create(
             request,
@@ -179,34 +176,13 @@ class Service:
             emit=reply.put,
         )
         reply.may_think = decoder.may_think
-        plan = Plan(
-            tokens,
-            room,
-            partial(self._report, prompt, expectation),
-            partial(self._remember, request, prompt, turn_id),
-        )
-        job = Job(scope, tokens, Generation(plan, decoder, reply, self.monitor, self._recorder))
+        generation = Generation(prepared, decoder, reply, self.monitor, self._recorder)
+        job = Job(request.scope.key, prepared.tokens, generation, images=prepared.images)
         job.save_state, job.max_reply_tokens = request.save_state, max_tokens
         job.is_seeded = request.sampling.is_seeded
         if self.engine.memory.draft_tokens:
             job.escaped = escaped_text(request, self._dialect, self.model.vocabulary)
         if prompt is not None:
             job.system_end, job.last_user_start = prompt.ids.system_end, prompt.ids.last_user_start
-            job.images, job.image_starts = self._images_of(request), prompt.ids.image_starts
-        return reply, job, prompt
-
-    def _report(self, prompt: Prompt | None, expectation: Expectation, reuse: Reuse) -> Report:
-        ahead = self._read_ahead.tokens_used(prompt, reuse.cached_tokens) if prompt else 0
-        return expectation.report(reuse, self._reuse_off, ahead)
-
-    def _remember(self, request: Request, prompt: Prompt | None, id: str, sampled: Sampled) -> None:
-        if prompt is None or isinstance(request.prompt, RawPrompt):
-            return
-        frontier = self._builder.remember(prompt, id, sampled)
-        self._explainer.note(prompt, frontier)
-        # After a compaction the client starts a new history.
-        goes_on = request.save_state and not request.prompt.inherits_tools
-        # The user speaks after an answer or a disconnect. A length stop is often retried.
-        users_turn = not sampled.calls and sampled.reason != "length"
-        if goes_on and users_turn and self.settings.read_ahead and not self._reuse_off:
-            self._read_ahead.after(prompt, frontier, request.scope, self._images_of(request))
+            job.image_starts = prompt.ids.image_starts
+        return job, prepared

@@ -2,24 +2,28 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 
+from strata.engine import Engine, Job
 from strata.errors import StrataError
 from strata.events import Event
 
 
 class EventStream:
-    def __init__(self, turn_id: str, prompt_tokens: int, loop: asyncio.AbstractEventLoop) -> None:
-        self.id, self.prompt_tokens = turn_id, prompt_tokens
-        # Stops the work behind this reply. It is harmless once the reply has ended.
-        self.cancel: Callable[[], None] = lambda: None
+    def __init__(self, turn_id: str, model_name: str, engine: Engine) -> None:
+        self.id, self.model_name = turn_id, model_name
+        self.job: Job | None = None
         self.may_think = False
-        self._loop = loop
+        self._engine, self._loop = engine, asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._events: list[Event] = []
         self._error: StrataError | None = None
         self._waiter: asyncio.Future[None] | None = None
+
+    def cancel(self) -> None:
+        """Stop the work behind this reply. It is harmless once the reply has ended."""
+        if self.job:
+            self._engine.cancel(self.job)
 
     async def next_events(self, timeout_seconds: float | None = None) -> list[Event]:
         """All that is ready, or nothing after the time-out. A failure follows earlier events."""

@@ -4,7 +4,6 @@ Thread: the event loop.
 May import: the rest of api, but no other protocol.
 """
 
-from functools import partial
 from typing import Any
 
 from litestar import Response, post
@@ -13,17 +12,14 @@ from strata.api.access import owner_of
 from strata.api.body import decode
 from strata.api.chat.reply import ChatWriter
 from strata.api.chat.request import ChatBody, to_request
-from strata.api.exchange import Http, answer, sees_images
+from strata.api.respond import Http, respond, sees_images, start
 
 
 @post(["/v1/chat/completions", "/chat/completions"], status_code=200)
 async def create_chat_completion(request: Http) -> Response[Any]:
     body = decode(await request.body(), ChatBody)
-    return await answer(
-        request,
-        to_request(body, owner_of(request), sees_images(request)),
-        partial(ChatWriter, body),
-    )
+    reply = await start(request, to_request(body, owner_of(request), sees_images(request)))
+    return await respond(request, reply, ChatWriter(body, reply))
 
 
 ROUTES = [create_chat_completion]

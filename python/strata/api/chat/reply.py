@@ -14,6 +14,7 @@ from strata.events import (
     ReasoningDelta,
     TextDelta,
 )
+from strata.service import EventStream
 
 
 @dataclass
@@ -33,8 +34,8 @@ class ChatWriter(ChoiceWriter):
     chunk_object = "chat.completion.chunk"
     reply_object = "chat.completion"
 
-    def __init__(self, body: ChatBody, turn_id: str, served_model: str) -> None:
-        super().__init__(body, turn_id, served_model)
+    def __init__(self, body: ChatBody, reply: EventStream) -> None:
+        super().__init__(body, reply)
         self._reasoning: list[str] = []
         self._texts: list[str] = []
         self._calls: list[_Call] = []

@@ -10,6 +10,7 @@ from strata.api.messages.request import MessagesBody
 from strata.api.turn_ids import signature
 from strata.api.writer import Json, Writer
 from strata.events import CallDelta, CallStart, Delta, Finished, ReasoningDelta, TextDelta
+from strata.service import EventStream
 
 Kind = Literal["thinking", "text", "tool_use"]
 
@@ -32,8 +33,8 @@ class _Block:
 class MessagesWriter(Writer):
     """A block stays open until the next one starts, so that heartbeats have a place to go."""
 
-    def __init__(self, body: MessagesBody, turn_id: str, served_model: str) -> None:
-        super().__init__(body, turn_id, served_model)
+    def __init__(self, body: MessagesBody, reply: EventStream) -> None:
+        super().__init__(body, reply)
         self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._content: list[Json] = []
         self._open: _Block | None = None

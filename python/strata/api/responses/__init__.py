@@ -5,7 +5,6 @@ May import: the rest of api, but no other protocol.
 """
 
 import asyncio
-from functools import partial
 from typing import Annotated, Any
 
 from litestar import MediaType, Response, delete, get, post
@@ -14,7 +13,7 @@ from litestar.params import PathParameter
 
 from strata.api.access import owner_of
 from strata.api.body import decode
-from strata.api.exchange import Http, answer, sees_images
+from strata.api.respond import Http, respond, sees_images, start
 from strata.api.responses.archive import Archive
 from strata.api.responses.reply import ResponsesWriter
 from strata.api.responses.request import translate
@@ -28,8 +27,7 @@ ResponseId = Annotated[str, PathParameter()]
 async def create_response(request: Http) -> Response[Any]:
     body = decode(await request.body(), ResponsesBody)
     archive: Archive = request.app.state.archive
-    work = partial(
-        translate,
+    given = (
         body,
         owner_of(request),
         archive,
@@ -37,8 +35,13 @@ async def create_response(request: Http) -> Response[Any]:
         sees_images(request),
     )
     # Only a request that names stored things may have to wait for the disk.
-    job = await asyncio.to_thread(work) if body.refers_to_archive() else work()
-    return await answer(request, job.request, partial(ResponsesWriter, body, job, archive))
+    translation = (
+        await asyncio.to_thread(translate, *given)
+        if body.refers_to_archive()
+        else translate(*given)
+    )
+    reply = await start(request, translation.request)
+    return await respond(request, reply, ResponsesWriter(body, translation, archive, reply))
 
 
 @get(["/v1/responses/{id:str}", "/responses/{id:str}"])

@@ -21,6 +21,7 @@ from strata.api.responses.tools import Declared
 from strata.api.responses.wire import Item, ResponsesBody
 from strata.api.writer import Json, Writer
 from strata.events import CallDelta, CallEnd, CallStart, Delta, Finished, ReasoningDelta, TextDelta
+from strata.service import EventStream
 
 
 class ResponsesWriter(Writer):
@@ -29,15 +30,14 @@ class ResponsesWriter(Writer):
         body: ResponsesBody,
         translation: Translation,
         archive: Archive,
-        turn_id: str,
-        served_model: str,
+        reply: EventStream,
     ) -> None:
-        super().__init__(body, turn_id, served_model)
+        super().__init__(body, reply)
         self._translation = translation
         self._archive = None if body.store is False else archive
         summarised = body.reasoning and body.reasoning.summary not in (None, "none")
         self._reasoning_item = SummarisedReasoningItem if summarised else ReasoningItem
-        self._id = ID_PREFIX + turn_id
+        self._id = ID_PREFIX + reply.id
         self._head = {"id": self._id, "object": "response", "model": self.model} | _echo(body)
         self._output: list[Json] = []
         self._open: OutputItem | None = None

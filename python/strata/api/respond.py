@@ -1,7 +1,7 @@
 """The path that every protocol's request takes: streaming, heartbeats, disconnects and errors."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -27,14 +27,13 @@ def sees_images(http: Http) -> bool:
     return service.sees_images
 
 
-async def answer(
-    http: Http, request: Request, writer_for: Callable[[str, str], Writer]
-) -> Response[Any]:
-    """Run a request. `writer_for` gets the turn's id and the served model's name."""
+async def start(http: Http, request: Request) -> EventStream:
     service: Service = http.app.state.service
-    reply = await while_connected(http, service.start(request))
-    writer = writer_for(reply.id, service.model_name)
-    writer.may_think = reply.may_think
+    return await while_connected(http, service.start(request))
+
+
+async def respond(http: Http, reply: EventStream, writer: Writer) -> Response[Any]:
+    service: Service = http.app.state.service
     if not writer.streaming:
         return await _unstreamed(http, reply, writer)
 
