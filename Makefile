@@ -11,7 +11,7 @@ DEVICE_TESTS := $(addprefix tests/,devices engine/test_properties.py engine/test
 
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: run test lint backend test-device test-clients test-trained bench bench-core soak
+.PHONY: run test test-full lint backend test-device test-clients test-trained bench bench-core soak
 
 run: .venv/installed
 	@exec $(BIN)/strata serve $(if $(MODEL),"$(MODEL)") $(ARGS)
@@ -19,6 +19,9 @@ run: .venv/installed
 test: .venv/installed-dev
 	cargo test --quiet
 	$(BIN)/pytest -n $(JOBS) --dist loadscope --no-loadscope-reorder $(ARGS)
+
+test-full:
+	STRATA_TEST_FULL=1 $(MAKE) test
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

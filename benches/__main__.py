@@ -60,7 +60,7 @@ def _models(given: str | None, short_replies: bool) -> dict[str, Callable[[], Pa
     think, call = (20, 30) if short_replies else (100, 150)
     models: dict[str, Callable[[], Path]] = {
         "fixture": lambda: assets.scripted(
-            layers=8, width=512, think_tokens=think, call_tokens=call
+            layers=8, width=512, think_tokens=think, call_tokens=call, vocabulary="starcoder"
         ),
         "small": lambda: assets.smollm2("Q8_0"),
         "trained": lambda: resolve(f"{assets.SMOLLM3}:Q4_0", assets.CACHE).path,

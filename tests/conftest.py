@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+from tests.support.sweeps import IS_FULL
+
 ON_DEVICE = bool(os.environ.get("STRATA_TEST_DEVICE"))
 if not ON_DEVICE:
     os.environ.update(
@@ -13,6 +15,10 @@ if not ON_DEVICE:
         GGML_VK_VISIBLE_DEVICES=" ",
         GGML_METAL_DEVICES="0",
     )
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if IS_FULL or not item.get_closest_marker("full_only")]
 
 
 @pytest.fixture(autouse=True)

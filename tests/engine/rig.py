@@ -13,7 +13,7 @@ from strata.llama.batch import Span
 from strata.llama.context import Context, ContextOptions
 from strata.settings import Settings
 from strata.tokens import Step
-from tests.support.assets import scripted
+from tests.support.assets import SMALL_TOKENS, scripted
 from tests.support.batches import entries_of
 
 MEMORIES = ("hybrid", "attention", "sliding", "recurrent", "lfm2")
@@ -25,7 +25,7 @@ real_decode = llama_cpp.llama_process
 
 def words(count, seed):
     """Tokens that no other seed's begin with."""
-    tokens = np.random.default_rng(seed).integers(5000, 49000, count, dtype=np.int32)
+    tokens = np.random.default_rng(seed).integers(1000, SMALL_TOKENS, count, dtype=np.int32)
     tokens[:1] = 100 + seed
     return tokens
 

@@ -11,6 +11,8 @@ import subprocess
 import sys
 import tarfile
 from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import cache
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
@@ -26,6 +28,7 @@ CACHE = Path(os.environ.get("STRATA_TEST_CACHE") or ROOT / ".cache")
 STAND_INS = Path(__file__).parent / "templates"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+SMALL_TOKENS = 4000
 
 
 def scripted(
@@ -40,11 +43,12 @@ def scripted(
     markers: Sequence[str] = (),
     end_markers: Sequence[str] = (),
     head: str = "none",
-    vocabulary: str = "starcoder",
+    vocabulary: str = "small",
 ) -> Path:
     """A scripted model. `memory` is one of `scripted_model.ARCHITECTURES`.
 
-    The other `vocabulary` is `SMOLLM2`, which takes a download from Hugging Face.
+    The `small` vocabulary is a part of `starcoder`, whose output matrix would take most of a pass.
+    `SMOLLM2` takes a download from Hugging Face.
     """
     text = template_path(template).read_text()
     options = {
@@ -62,13 +66,20 @@ def scripted(
     folder = CACHE / "scripted" / sha256(recipe.encode()).hexdigest()[:16]
     return once(
         folder / f"scripted-{memory}.gguf",
-        lambda path: scripted_model.write_model(path, text, _vocabulary(vocabulary), **options),
+        lambda path: scripted_model.write_model(
+            path, text, deepcopy(_vocabulary(vocabulary)), **options
+        ),
     )
 
 
+@cache
 def _vocabulary(name: str) -> Vocabulary:
     if name == SMOLLM2:
         return Vocabulary.smollm2(Path(hf_hub_download(name, "tokenizer.json")))
+    if name == "small":
+        return _vocabulary("starcoder").reduced(
+            SMALL_TOKENS, template_path("Qwen3.5-4B").read_text()
+        )
     return Vocabulary.starcoder(vocabulary_path(name))
 
 

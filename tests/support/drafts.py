@@ -6,7 +6,7 @@ from strata.engine.drafts import planner
 from strata.engine.drafts.costs import LearnedCurve
 from strata.engine.drafts.sources import Source
 
-WRONG_TOKEN = 4999
+WRONG_TOKEN = 999
 
 
 def evaluate_every_proposal(monkeypatch):
