@@ -1,11 +1,12 @@
 //! The structures behind Strata's cache. They hold tokens and sizes; Python holds the blobs.
-//! Beside them are the index that drafts come from, and the one scan that every byte of a request
-//! goes through.
+//! Beside them are the index that drafts come from, the sampler's candidates, and the one scan that
+//! every byte of a request goes through.
 
 pub mod drafts;
 pub mod forest;
 pub mod json;
 pub mod records;
+pub mod sampling;
 pub mod state;
 pub mod trie;
 

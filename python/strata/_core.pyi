@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import ClassVar, final
 
-from strata.tokens import Tokens
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.tokens import Logits, Tokens
 
 @final
 class Budget:
@@ -170,3 +173,30 @@ class Drafter:
         """Tokens, and for each the chance that it and all before it are right."""
     def extend(self, reply: DraftedReply, tokens: Tokens) -> None: ...
     def keep(self, reply: DraftedReply, conversation: Tokens) -> None: ...
+
+@final
+class Cut:
+    """Which tokens are candidates. `rust/sampling/mod.rs` has the rules."""
+
+    @staticmethod
+    def best(count: int) -> Cut: ...
+    @staticmethod
+    def within(distance: float) -> Cut: ...
+    @staticmethod
+    def nucleus(top_p: float, min_p: float) -> Cut: ...
+
+@final
+class Picker:
+    """Applies one reply's biases and penalties to a row of logits, and picks the candidates."""
+
+    def __new__(
+        cls,
+        biases: dict[int, float],
+        last_tokens: int,
+        repeat: float,
+        frequency: float,
+        presence: float,
+    ) -> Picker: ...
+    def accept(self, token: int) -> None: ...
+    def pick(self, logits: Logits, cut: Cut, into: NDArray[np.uint32]) -> int:
+        """Write them as `llama_token_data`, and say how many. It releases the GIL."""

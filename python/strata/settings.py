@@ -101,6 +101,8 @@ class Settings:
     old_reasoning: Literal["template", "keep"] = "template"
     # Negative for no budget.
     reasoning_budget: int = -1
+    # What ends the thinking when its budget is spent; None for Strata's own words.
+    reasoning_budget_message: str | None = None
     read_ahead: bool = True
 
     snapshots: Literal["auto", "layers", "whole"] = "auto"

@@ -32,9 +32,9 @@ pub struct Proposal {
 }
 
 pub struct Reply {
-    /// The echo, then the end of the prompt, then the reply.
+    /// The escaped text, then the end of the prompt, then the reply.
     own: Index,
-    echo_tokens: usize,
+    escaped_tokens: usize,
     /// Set if the reply must not depend on other requests.
     alone: Option<Alone>,
     /// What is left of the last proposal, however much of it was evaluated.
@@ -68,11 +68,11 @@ impl Drafter {
         size_of::<Self>() + self.corpus.size_bytes() + self.spare.size_bytes()
     }
 
-    /// `echo` is new text of the prompt, spelt as the reply would quote it. The proposals of a
+    /// `escaped` is new text of the prompt, spelt as the reply would quote it. The proposals of a
     /// reply that `is_alone` depend on nothing but these tokens and its own.
-    pub fn begin(&mut self, prompt: &[Token], echo: &[Token], is_alone: bool) -> Reply {
+    pub fn begin(&mut self, prompt: &[Token], escaped: &[Token], is_alone: bool) -> Reply {
         let mut own = Index::default();
-        own.extend(echo);
+        own.extend(escaped);
         own.end_text();
         own.extend(&prompt[prompt.len().saturating_sub(LOOK_BACK)..]);
         let alone = is_alone.then(|| {
@@ -91,7 +91,7 @@ impl Drafter {
         }
         Reply {
             own,
-            echo_tokens: echo.len(),
+            escaped_tokens: escaped.len(),
             alone,
             expected: VecDeque::new(),
             trail: Trail::default(),
@@ -165,8 +165,8 @@ impl Drafter {
             return;
         }
         self.corpus.read(conversation);
-        if reply.echo_tokens > 0 {
-            self.corpus.add(&reply.own.tokens()[..reply.echo_tokens]);
+        if reply.escaped_tokens > 0 {
+            self.corpus.add(&reply.own.tokens()[..reply.escaped_tokens]);
         }
     }
 }

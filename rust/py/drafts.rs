@@ -23,8 +23,10 @@ impl Drafter {
         self.0.size_bytes()
     }
 
-    fn begin(&mut self, prompt: Tokens, echo: Tokens, is_alone: bool) -> PyResult<DraftedReply> {
-        let reply = self.0.begin(prompt.as_slice()?, echo.as_slice()?, is_alone);
+    fn begin(&mut self, prompt: Tokens, escaped: Tokens, is_alone: bool) -> PyResult<DraftedReply> {
+        let reply = self
+            .0
+            .begin(prompt.as_slice()?, escaped.as_slice()?, is_alone);
         Ok(DraftedReply(reply))
     }
 

@@ -1,9 +1,10 @@
 //! The `strata._core` extension: type conversion and nothing else.
 //!
-//! No call takes long enough to be worth releasing the GIL. `_core.pyi` documents the methods.
+//! Only a pass over logits is worth releasing the GIL for. `_core.pyi` documents the methods.
 
 mod drafts;
 mod records;
+mod sampling;
 mod state;
 
 use numpy::{PyArray1, PyReadonlyArray1};
@@ -28,6 +29,8 @@ mod _core {
     use super::json_shape;
     #[pymodule_export]
     use super::records::{Forest, Record, RecordIndex};
+    #[pymodule_export]
+    use super::sampling::{Cut, Picker};
     #[pymodule_export]
     use super::state::{Budget, Found, Placement, Span, StateIndex};
 }

@@ -67,8 +67,8 @@ def counting_reads(server):
     reads, make_sampler = [], server.service.model.sampler
 
     class Counting:
-        def __init__(self, sampling):
-            self._real, self._before = make_sampler(sampling), server.decoded_tokens
+        def __init__(self, sampling, prompt):
+            self._real, self._before = make_sampler(sampling, prompt), server.decoded_tokens
             self.accept = self._real.accept
 
         def sample(self, *arguments):

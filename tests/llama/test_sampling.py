@@ -1,25 +1,38 @@
 """Samplers and vocabularies."""
 
+import ctypes
+import random
 from dataclasses import replace
+from functools import cache
 
+import llama_cpp
 import numpy as np
 import pytest
 
 from strata.errors import EngineError, InvalidRequestError
 from strata.llama import Sampler, load_vocabulary
-from strata.llama.binding import CANDIDATE, Chain
+from strata.llama.binding import Tokenizer
 from strata.llama.sampler import chain_options, recommended_options
 from strata.request import Sampling
 from tests.engine.rig import model_of
 from tests.support.assets import vocabulary_path
+from tests.support.sweeps import sweep
 
-SIZE = 5000
+SIZE = 32000
+NO_PROMPT = np.empty(0, np.int32)
 DEFAULTS = recommended_options(lambda _: None)
+
+
+@cache
+def tokenizer():
+    return Tokenizer(vocabulary_path("llama-spm"))
 
 
 def sampler(**fields):
     sampling = Sampling(**fields)
-    return Sampler(SIZE, chain_options(sampling, DEFAULTS, 4096), sampling.logit_bias)
+    return Sampler(
+        tokenizer(), chain_options(sampling, DEFAULTS, 4096), sampling.logit_bias, NO_PROMPT
+    )
 
 
 def row(**logits):
@@ -30,31 +43,111 @@ def row(**logits):
     return values
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [
-        {},
-        {"temperature": 0},
-        {"temperature": 0, "repeat_penalty": 3.0},
-        {"top_k": 3, "repeat_penalty": 2.0, "frequency_penalty": 1.0, "repeat_last_n": -1},
-        {"top_k": 5, "presence_penalty": -2.0, "repeat_last_n": 4},
-        {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "temperature": 1.5},
-        {"typical_p": 0.5, "temperature": 0},
-    ],
-)
-def test_choices_equal_llama_cpps_on_the_whole_vocabulary(fields):
-    ours = sampler(seed=7, **fields)
-    whole = Chain(SIZE, chain_options(Sampling(seed=7, **fields), DEFAULTS, 4096))
-    rng = np.random.default_rng(0)
-    favoured = rng.normal(0, 2, SIZE)
-    for _ in range(100):
-        logits = (favoured + rng.normal(0, 1, SIZE)).astype(np.float32)
-        candidates = np.zeros(SIZE, CANDIDATE)
-        candidates["id"], candidates["logit"] = np.arange(SIZE), logits
-        token = ours.sample(logits)
-        assert token == whole.choose(candidates)
-        ours.accept(token)
-        whole.accept(token)
+def llama_servers_chain(options, biases):
+    """Put together as `common/sampling.cpp` does, with nothing of Strata in it."""
+    o, vocabulary, ll = options, tokenizer(), llama_cpp
+    listed = (ll.llama_logit_bias * len(biases))(*biases.items())
+    breakers = (ctypes.c_char_p * 4)(*(text.encode() for text in o.dry_sequence_breakers))
+    mirostat = o.seed, o.mirostat_tau, o.mirostat_eta
+    samplers = [ll.llama_sampler_init_logit_bias(SIZE, len(biases), listed)]
+    if o.mirostat == 1:
+        samplers += (
+            ll.llama_sampler_init_temp(o.temperature),
+            ll.llama_sampler_init_mirostat(SIZE, *mirostat, 100),
+        )
+    elif o.mirostat == 2:
+        samplers += (
+            ll.llama_sampler_init_temp(o.temperature),
+            ll.llama_sampler_init_mirostat_v2(*mirostat),
+        )
+    else:
+        penalties = o.repeat_last_n, o.repeat_penalty, o.frequency_penalty, o.presence_penalty
+        dry = o.dry_multiplier, o.dry_base, o.dry_allowed_length, o.dry_penalty_last_n
+        samplers += (
+            ll.llama_sampler_init_penalties(SIZE, *penalties),
+            ll.llama_sampler_init_dry(vocabulary.handle, *dry, breakers, len(breakers)),
+            ll.llama_sampler_init_top_n_sigma(o.top_n_sigma),
+            ll.llama_sampler_init_top_k(o.top_k),
+            ll.llama_sampler_init_typical(o.typical_p, 0),
+            ll.llama_sampler_init_top_p(o.top_p, 0),
+            ll.llama_sampler_init_min_p(o.min_p, 0),
+            ll.llama_sampler_init_xtc(o.xtc_probability, o.xtc_threshold, 0, o.seed),
+            ll.llama_sampler_init_temp_ext(o.temperature, o.dynatemp_range, o.dynatemp_exponent),
+            ll.llama_sampler_init_dist(o.seed),
+        )
+    chain = ll.llama_sampler_chain_init(ll.llama_sampler_chain_default_params())
+    for one in samplers:
+        ll.llama_sampler_chain_add(chain, one)
+    return chain
+
+
+def chosen_from_the_whole_row(chain, logits):
+    entries = np.zeros(SIZE, [("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+    entries["id"], entries["logit"] = np.arange(SIZE), logits
+    array = llama_cpp.llama_token_data_array(
+        entries.ctypes.data_as(llama_cpp.llama_token_data_p), SIZE, -1, False
+    )
+    llama_cpp.llama_sampler_apply(chain, ctypes.pointer(array))
+    return array.data[array.selected].id
+
+
+# Each field's usual values, and the chance that a case sets it at all.
+FIELDS = {
+    "temperature": (0.7, [0, 0.3, 1, 1.5]),
+    "top_k": (0.9, [0, 0, 0, 0, 1, 3, 20, 200, 10**6]),
+    "top_p": (0.7, [1, 1, 0.999, 0.95, 0.5, 0]),
+    "min_p": (0.7, [0, 0, 0, 0.001, 0.3, 1]),
+    "typical_p": (0.1, [0.5, 0.9]),
+    "top_n_sigma": (0.1, [0.5, 2]),
+    "repeat_penalty": (0.3, [0.5, 1.1, 3]),
+    "repeat_last_n": (0.3, [-1, 0, 4]),
+    "presence_penalty": (0.3, [-2, 1.5]),
+    "frequency_penalty": (0.3, [-0.5, 1]),
+    "dry_multiplier": (0.15, [0.8, 5]),
+    "dry_allowed_length": (0.5, [1]),
+    "dry_penalty_last_n": (0.5, [-1, 8]),
+    "xtc_probability": (0.1, [0.5, 1]),
+    "dynatemp_range": (0.1, [0.2]),
+    "mirostat": (0.05, [1, 2]),
+}
+
+
+@pytest.mark.parametrize("first_seed", range(0, sweep(400, 8000), 200))
+def test_any_settings_give_the_tokens_of_llama_cpps_own_chain(first_seed):
+    for seed in range(first_seed, first_seed + 200):
+        pick, rng = random.Random(seed), np.random.default_rng(seed)
+        fields = {k: pick.choice(v) for k, (share, v) in FIELDS.items() if pick.random() < share}
+        # From nearly flat rows to those that one token rules.
+        favoured = rng.normal(0, pick.choice([0.5, 2, 4, 8]), SIZE)
+        best = np.argsort(-favoured)[:6].tolist()
+        biases = {
+            token: pick.uniform(-9, 9) for token in pick.sample([*best, 0, SIZE - 1], seed % 3)
+        }
+        prompt = np.array(pick.choices(best, k=pick.choice([0, 5, 100])), np.int32)
+        options = chain_options(Sampling(seed=seed, **fields), DEFAULTS, 4096)
+        ours, theirs = (
+            Sampler(tokenizer(), options, biases, prompt),
+            llama_servers_chain(options, biases),
+        )
+        for token in prompt.tolist():
+            llama_cpp.llama_sampler_accept(theirs, token)
+        for _ in range(12):
+            logits = (favoured + rng.normal(0, 0.5, SIZE)).astype(np.float32)
+            token = ours.sample(logits)
+            assert token == chosen_from_the_whole_row(theirs, logits), (seed, fields)
+            ours.accept(token)
+            llama_cpp.llama_sampler_accept(theirs, token)
+        llama_cpp.llama_sampler_free(theirs)
+
+
+def test_penalties_see_the_end_of_the_prompt_but_not_its_images():
+    def chosen(*prompt):
+        options = chain_options(
+            Sampling(temperature=0, presence_penalty=5, repeat_last_n=2), DEFAULTS, 4096
+        )
+        return Sampler(tokenizer(), options, {}, np.array(prompt, np.int32)).sample(row(t1=9, t2=8))
+
+    assert (chosen(3, 4), chosen(3, 1, 4), chosen(1, 3, 4), chosen(1, -7, -8, 4)) == (1, 2, 1, 2)
 
 
 def test_only_a_seed_repeats_a_reply():
@@ -88,22 +181,37 @@ def test_logits_that_are_no_numbers_are_an_error():
 
 
 @pytest.mark.parametrize(
-    "fields", [{"logit_bias": {-1: 1}}, {"logit_bias": {10**6: 1}}, {"repeat_penalty": 0}]
+    "fields",
+    [
+        {"logit_bias": {-1: 1}},
+        {"logit_bias": {10**6: 1}},
+        {"repeat_penalty": 0},
+        {"dry_multiplier": -1},
+        {"mirostat": 3},
+        {"dry_sequence_breakers": ("",)},
+    ],
 )
 def test_bad_sampling_fields_are_refused_by_name(fields):
     with pytest.raises(InvalidRequestError) as refusal:
-        model_of("hybrid", 4096).sampler(Sampling(**fields))
+        model_of("hybrid", 4096).sampler(Sampling(**fields), NO_PROMPT)
     assert [refusal.value.param] == list(fields)
 
 
 @pytest.mark.parametrize("value", [1e300, -1e300, 1e-300, 1e-40, float("inf"), float("nan")])
+@pytest.mark.parametrize("field", [k for k, v in vars(DEFAULTS).items() if isinstance(v, float)])
 @pytest.mark.parametrize(
-    "field",
-    ["temperature", "top_p", "min_p", "typical_p", "repeat_penalty", "frequency_penalty"],
+    "others",
+    [
+        {},
+        {"top_k": 0},
+        {"mirostat": 1},
+        {"mirostat": 2},
+        {"dry_multiplier": 1, "xtc_probability": 1, "dynatemp_range": 1},
+    ],
 )
-def test_extreme_numbers_give_a_token_or_a_refusal(field, value):
+def test_extreme_numbers_give_a_token_or_a_refusal(field, value, others):
     try:
-        chosen = sampler(**{field: value})
+        chosen = sampler(**others | {field: value})
     except InvalidRequestError as refusal:
         assert refusal.param == field
         return

@@ -158,8 +158,8 @@ class RunningServer:
         for context in [key for key, server in _watched.items() if server is self]:
             del _watched[context]
 
-    def _sampler(self, sampling):
-        real = self._real_sampler(sampling)
+    def _sampler(self, sampling, prompt):
+        real = self._real_sampler(sampling, prompt)
         return _ScriptedSampler(real, self._scripts.popleft()) if self._scripts else real
 
 

@@ -10,23 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import EngineError
-from strata.llama.binding import freer, pointer_to
+from strata.llama.binding import freer, keeping_the_gil, pointer_to
 from strata.tokens import Tokens
 
-
-def _keeping_the_gil(function: Any) -> Any:
-    """For a call made once a token. Beside a busy thread, getting the GIL back takes 5 ms."""
-    address = ctypes.cast(function, ctypes.c_void_p).value
-    assert address
-    return ctypes.PYFUNCTYPE(function.restype, *function.argtypes)(address)
-
-
-_clear = _keeping_the_gil(llama_cpp.llama_batch_ext_clear)
-_add_token = _keeping_the_gil(llama_cpp.llama_batch_ext_add_token)
-_add_row = _keeping_the_gil(llama_cpp.llama_batch_ext_add_embd)
-_set_position = _keeping_the_gil(llama_cpp.llama_batch_ext_set_pos)
-_set_state = _keeping_the_gil(llama_cpp.llama_batch_ext_set_embd_state)
-_set_logits = _keeping_the_gil(llama_cpp.llama_batch_ext_set_output_logits)
+_clear = keeping_the_gil(llama_cpp.llama_batch_ext_clear)
+_add_token = keeping_the_gil(llama_cpp.llama_batch_ext_add_token)
+_add_row = keeping_the_gil(llama_cpp.llama_batch_ext_add_embd)
+_set_position = keeping_the_gil(llama_cpp.llama_batch_ext_set_pos)
+_set_state = keeping_the_gil(llama_cpp.llama_batch_ext_set_embd_state)
+_set_logits = keeping_the_gil(llama_cpp.llama_batch_ext_set_output_logits)
 
 # The last layer's output: a row, or one for each of some tokens.
 Hidden = NDArray[np.float32]

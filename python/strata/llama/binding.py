@@ -4,7 +4,6 @@ import ctypes
 import os
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from enum import IntFlag
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,6 @@ from strata.errors import StartupError
 from strata.llama.log import transcript
 from strata.tokens import Tokens
 
-# The layout of `llama_token_data`.
-CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
-
 
 def freer(owner: object, free: Callable[[Any], None], handle: Any) -> Callable[[], None]:
     finalizer = weakref.finalize(owner, free, handle)
@@ -30,6 +26,13 @@ def freer(owner: object, free: Callable[[Any], None], handle: Any) -> Callable[[
 
 def pointer_to(array: NDArray[Any], item: Any) -> Any:
     return array.ctypes.data_as(ctypes.POINTER(item))
+
+
+def keeping_the_gil(function: Any) -> Any:
+    """For a call made once a token. Beside a busy thread, getting the GIL back takes longer."""
+    address = ctypes.cast(function, ctypes.c_void_p).value
+    assert address
+    return ctypes.PYFUNCTYPE(function.restype, *function.argtypes)(address)
 
 
 def build() -> str:
@@ -82,14 +85,14 @@ class Tokenizer:
         # Its warnings come with the weights too.
         model, _ = load_model(path, params, quiet=True)
         freer(self, llama_cpp.llama_model_free, model)
-        self._vocab: Any = llama_cpp.llama_model_get_vocab(model)
-        kind = llama_cpp.llama_vocab_type(self._vocab)
+        self.handle: Any = llama_cpp.llama_model_get_vocab(model)
+        kind = llama_cpp.llama_vocab_type(self.handle)
         if kind == llama_cpp.LLAMA_VOCAB_TYPE_NONE:
             raise StartupError(f"cannot load the model {path}: it has no vocabulary")
         self.is_sentencepiece = kind == llama_cpp.LLAMA_VOCAB_TYPE_SPM
-        self.size = llama_cpp.llama_vocab_n_tokens(self._vocab)
-        self.adds_bos = llama_cpp.llama_vocab_get_add_bos(self._vocab)
-        bos, eos = llama_cpp.llama_vocab_bos(self._vocab), llama_cpp.llama_vocab_eos(self._vocab)
+        self.size = llama_cpp.llama_vocab_n_tokens(self.handle)
+        self.adds_bos = llama_cpp.llama_vocab_get_add_bos(self.handle)
+        bos, eos = llama_cpp.llama_vocab_bos(self.handle), llama_cpp.llama_vocab_eos(self.handle)
         self.bos, self.eos = (token if token >= 0 else None for token in (bos, eos))
 
     def tokenize(self, text: bytes, *, special: bool = True) -> Tokens:
@@ -98,7 +101,7 @@ class Tokenizer:
             out = np.empty(needed, np.int32)
             into = pointer_to(out, ctypes.c_int32)
             count = llama_cpp.llama_tokenize(
-                self._vocab, text, len(text), into, len(out), False, special
+                self.handle, text, len(text), into, len(out), False, special
             )
             if count >= 0:
                 return out[:count].copy()
@@ -108,70 +111,20 @@ class Tokenizer:
         buffer = ctypes.create_string_buffer(256)
         spell, pieces = llama_cpp.llama_token_to_piece, []
         for token in range(self.size):
-            while (count := spell(self._vocab, token, buffer, len(buffer), 0, True)) < 0:
+            while (count := spell(self.handle, token, buffer, len(buffer), 0, True)) < 0:
                 buffer = ctypes.create_string_buffer(-count)
             pieces.append(buffer.raw[:count])
         return pieces
 
     def attributes(self) -> NDArray[np.int32]:
         get = llama_cpp.llama_vocab_get_attr
-        return np.array([get(self._vocab, token) for token in range(self.size)], np.int32)
+        return np.array([get(self.handle, token) for token in range(self.size)], np.int32)
 
     def end_tokens(self) -> frozenset[int]:
         ends = llama_cpp.llama_vocab_is_eog
-        return frozenset(token for token in range(self.size) if ends(self._vocab, token))
+        return frozenset(token for token in range(self.size) if ends(self.handle, token))
 
     def suppressed_tokens(self) -> list[int]:
         count = ctypes.c_int32()
-        tokens: Any = llama_cpp.llama_vocab_get_suppress_tokens(self._vocab, ctypes.pointer(count))
+        tokens: Any = llama_cpp.llama_vocab_get_suppress_tokens(self.handle, ctypes.pointer(count))
         return [tokens[i] for i in range(count.value)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ChainOptions:
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    typical_p: float
-    repeat_penalty: float
-    repeat_last_n: int
-    presence_penalty: float
-    frequency_penalty: float
-    seed: int
-
-
-class Chain:
-    """llama.cpp's samplers, in the order that llama-server applies them."""
-
-    def __init__(self, vocabulary_size: int, options: ChainOptions) -> None:
-        params = llama_cpp.llama_sampler_chain_default_params()
-        params.no_perf = True
-        self._handle = llama_cpp.llama_sampler_chain_init(params)
-        freer(self, llama_cpp.llama_sampler_free, self._handle)
-        for sampler in (
-            llama_cpp.llama_sampler_init_penalties(
-                vocabulary_size,
-                options.repeat_last_n,
-                options.repeat_penalty,
-                options.frequency_penalty,
-                options.presence_penalty,
-            ),
-            llama_cpp.llama_sampler_init_top_k(options.top_k),
-            llama_cpp.llama_sampler_init_typical(options.typical_p, 1),
-            llama_cpp.llama_sampler_init_top_p(options.top_p, 1),
-            llama_cpp.llama_sampler_init_min_p(options.min_p, 1),
-            llama_cpp.llama_sampler_init_temp(options.temperature),
-            llama_cpp.llama_sampler_init_dist(options.seed),
-        ):
-            llama_cpp.llama_sampler_chain_add(self._handle, sampler)
-
-    def choose(self, candidates: NDArray[np.void]) -> int:
-        """Pick from an array of `CANDIDATE`, which this reorders."""
-        data = pointer_to(candidates, llama_cpp.llama_token_data)
-        array = llama_cpp.llama_token_data_array(data, len(candidates), -1, False)
-        llama_cpp.llama_sampler_apply(self._handle, ctypes.pointer(array))
-        return int(array.data[array.selected].id)
-
-    def accept(self, token: int) -> None:
-        llama_cpp.llama_sampler_accept(self._handle, token)

@@ -52,6 +52,10 @@ class ContextOptions:
     # For batches of several tokens; None for `threads`.
     batch_threads: int | None = None
     kv_offload: bool = True
+    # Room on the GPUs for the most used of the experts that are in RAM.
+    expert_cache_bytes: int = 0
+    # The share of that cache's misses that the CPU computes, which spares their upload.
+    expert_cache_cpu_share: float = 0.0
     # So many earlier recurrent states are kept for each sequence, after a batch that is that short.
     rollback_tokens: int = 0
     # How many of the sequences only hold a recurrent state while a draft is tried.
@@ -81,6 +85,8 @@ def _params(options: ContextOptions) -> Any:
     params.n_rs_seq = options.rollback_tokens
     if options.is_head:
         params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
+    params.moe_cache_size = options.expert_cache_bytes
+    params.moe_cache_cpu_share = options.expert_cache_cpu_share
     params.offload_kqv = options.kv_offload
     params.kv_unified, params.swa_full, params.no_perf = True, False, True
     rope = asdict(options.rope)

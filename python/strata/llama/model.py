@@ -3,13 +3,14 @@
 from enum import Enum
 
 from strata.errors import StartupError
-from strata.llama.binding import ChainOptions
+from strata.llama.chain import ChainOptions
 from strata.llama.files import files_of, fingerprint
-from strata.llama.sampler import Sampler, chain_options, recommended_options
+from strata.llama.sampler import BAN_BIAS, Sampler, chain_options, recommended_options
 from strata.llama.tokenizer import GgufVocabulary
 from strata.llama.weights import Weights
 from strata.request import Sampling
 from strata.settings import Settings
+from strata.tokens import Tokens
 
 DEFAULT_CONTEXT_LIMIT = 65536
 
@@ -26,7 +27,7 @@ class Model:
         self.weights = weights = Weights(settings)
         if not weights.is_causal:
             raise StartupError(f"cannot serve {settings.model}: it is not a causal language model")
-        self.vocabulary = vocabulary = GgufVocabulary(settings.model)
+        self.vocabulary = GgufVocabulary(settings.model)
         # Some models keep the template that knows tools beside a plain one.
         self.chat_template = weights.metadata(
             "tokenizer.chat_template.tool_use"
@@ -34,15 +35,14 @@ class Model:
         self.context_tokens = settings.ctx_size or default_context(weights)
         self.memory_kind = _memory_kind(weights)
         self.fingerprint = fingerprint([*files_of(settings.model), *(p for p, _ in settings.lora)])
-        self._suppressed_tokens = vocabulary.suppressed_tokens
         self._recommended = recommended_options(weights.metadata)
 
     def sampling_options(self, sampling: Sampling) -> ChainOptions:
         return chain_options(sampling, self._recommended, self.context_tokens)
 
-    def sampler(self, sampling: Sampling) -> Sampler:
-        options = self.sampling_options(sampling)
-        return Sampler(self.vocabulary.size, options, sampling.logit_bias, self._suppressed_tokens)
+    def sampler(self, sampling: Sampling, prompt: Tokens) -> Sampler:
+        biases = sampling.logit_bias | dict.fromkeys(self.vocabulary.suppressed_tokens, BAN_BIAS)
+        return Sampler(self.vocabulary.tokenizer, self.sampling_options(sampling), biases, prompt)
 
     def close(self) -> None:
         """Free the weights, once the engine is closed. The vocabulary stays usable."""

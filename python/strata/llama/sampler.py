@@ -1,37 +1,34 @@
-"""Choosing a token from a row of logits."""
+"""Choosing a token from a row of logits.
 
+The Rust core applies the bias and the penalties, and picks the candidates. llama.cpp's samplers
+then choose among those what they would have chosen from the whole row.
+"""
+
+import math
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strata._core import Cut, Picker
 from strata.errors import EngineError, InvalidRequestError
-from strata.llama.binding import CANDIDATE, Chain, ChainOptions
+from strata.llama.binding import Tokenizer
+from strata.llama.chain import Chain, ChainOptions
 from strata.request import Sampling
 from strata.tokens import Logits, Tokens
 
 # OpenAI documents -100 as a ban. Merely adding it would not stop a confident model.
 BAN_BIAS = -100.0
+MAX_BREAKERS = 32
 # llama.cpp takes the one seed above these to mean "random".
 _SEEDS = 2**32 - 1
-# How many interleaved groups the row is cut into to find a bound on its best logits.
-_GROUPS = 1024
+_MAX_INT = 2**31 - 1
+# Where nothing truncates, a token is left out if it is e to this power less likely than the best.
+_NEGLIGIBLE = 30
 
-_LLAMA_DEFAULTS = ChainOptions(
-    temperature=0.8,
-    top_k=40,
-    top_p=0.95,
-    min_p=0.05,
-    typical_p=1.0,
-    repeat_penalty=1.0,
-    repeat_last_n=64,
-    presence_penalty=0.0,
-    frequency_penalty=0.0,
-    seed=0,
-)
 _METADATA_KEYS = {
     "temperature": ("temp", float),
     "top_k": ("top_k", int),
@@ -39,6 +36,11 @@ _METADATA_KEYS = {
     "min_p": ("min_p", float),
     "repeat_penalty": ("penalty_repeat", float),
     "repeat_last_n": ("penalty_last_n", int),
+    "xtc_probability": ("xtc_probability", float),
+    "xtc_threshold": ("xtc_threshold", float),
+    "mirostat": ("mirostat", int),
+    "mirostat_tau": ("mirostat_tau", float),
+    "mirostat_eta": ("mirostat_eta", float),
 }
 
 
@@ -50,87 +52,110 @@ def recommended_options(metadata: Callable[[str], str | None]) -> ChainOptions:
             given[name] = kind(float(metadata(f"general.sampling.{key}") or ""))
         except (ValueError, OverflowError):
             continue
-    return replace(_LLAMA_DEFAULTS, **given)
+    return ChainOptions(**given)
 
 
 def chain_options(sampling: Sampling, defaults: ChainOptions, context_tokens: int) -> ChainOptions:
     given = {name: getattr(sampling, name) for name in vars(defaults)}
     options = replace(defaults, **{name: v for name, v in given.items() if v is not None})
-    if options.repeat_penalty <= 0:
-        raise InvalidRequestError("repeat_penalty must be above 0", "repeat_penalty")
-    last_n = options.repeat_last_n
+    _check(options)
+
+    def window(tokens: int) -> int:
+        return context_tokens if tokens < 0 else min(tokens, context_tokens)
+
     return replace(
         options,
-        top_k=min(max(options.top_k, 0), 2**31 - 1),
-        repeat_last_n=context_tokens if last_n < 0 else min(last_n, context_tokens),
+        top_k=min(max(options.top_k, 0), _MAX_INT),
+        repeat_last_n=window(options.repeat_last_n),
+        dry_penalty_last_n=window(options.dry_penalty_last_n),
+        dry_allowed_length=window(options.dry_allowed_length),
         seed=options.seed % _SEEDS if sampling.is_seeded else secrets.randbelow(_SEEDS),
     )
 
 
+def _check(options: ChainOptions) -> None:
+    breakers = options.dry_sequence_breakers
+    rules = {
+        "repeat_penalty": (options.repeat_penalty > 0, "above 0"),
+        "dry_multiplier": (options.dry_multiplier >= 0, "0 or more"),
+        "dry_base": (options.dry_base >= 1, "1 or more"),
+        "dry_allowed_length": (options.dry_allowed_length >= 0, "0 or more"),
+        "dry_sequence_breakers": (
+            len(breakers) <= MAX_BREAKERS and all(text and "\0" not in text for text in breakers),
+            f"at most {MAX_BREAKERS} texts, none of them empty or with a NUL",
+        ),
+        "mirostat": (options.mirostat in (0, 1, 2), "0, 1 or 2"),
+        "mirostat_tau": (0 <= options.mirostat_tau <= 50, "between 0 and 50"),
+        "mirostat_eta": (0 <= options.mirostat_eta <= 1, "between 0 and 1"),
+    }
+    for name, (holds, demand) in rules.items():
+        if not holds:
+            raise InvalidRequestError(f"{name} must be {demand}", name)
+
+
 class Sampler:
-    """llama.cpp's own samplers, for one reply. Penalties see only the accepted tokens."""
+    """For one reply. As in llama-server, the penalties also see the end of the prompt."""
 
     def __init__(
         self,
-        vocabulary_size: int,
+        tokenizer: Tokenizer,
         options: ChainOptions,
-        logit_bias: dict[int, float],
-        suppressed_tokens: Sequence[int] = (),
+        logit_bias: Mapping[int, float],
+        prompt: Tokens,
     ) -> None:
         for token in logit_bias:
-            if not 0 <= token < vocabulary_size:
-                message = f"logit_bias names token {token}, but there are only {vocabulary_size}"
+            if not 0 <= token < tokenizer.size:
+                message = f"logit_bias names token {token}, but there are only {tokenizer.size}"
                 raise InvalidRequestError(message, "logit_bias")
-        biases = logit_bias | dict.fromkeys(suppressed_tokens, BAN_BIAS)
-        self._biased = np.array(list(biases), np.intp)
-        self._biases = np.array(
-            [-np.inf if bias <= BAN_BIAS else min(bias, 1e9) for bias in biases.values()],
-            np.float32,
-        )
-        self._chain = Chain(vocabulary_size, options)
-        self._top_k = 1 if options.temperature <= 0 and options.typical_p >= 1 else options.top_k
-        penalties = (
-            options.repeat_penalty - 1,
-            options.presence_penalty,
-            options.frequency_penalty,
-        )
-        self._penalty_tokens = options.repeat_last_n if any(penalties) else 0
-        self._accepted: list[int] = []
+        biases = {
+            token: -math.inf if bias <= BAN_BIAS else min(bias, 1e9)
+            for token, bias in logit_bias.items()
+        }
+        penalties = options.repeat_penalty, options.frequency_penalty, options.presence_penalty
+        # Mirostat replaces all other samplers.
+        is_penalised = penalties != (1, 0, 0) and not options.mirostat
+        penalty_tokens = options.repeat_last_n if is_penalised else 0
+        dry_tokens = options.dry_penalty_last_n if options.dry_multiplier else 0
+        self._picker = Picker(biases, penalty_tokens, *penalties)
+        self._cut, self._is_sorted = _cut_for(options, dry_tokens)
+        # A nucleus has been cut already.
+        self._chain = Chain(tokenizer, replace(options, top_p=1.0) if self._is_sorted else options)
+        self._looks_back = max(penalty_tokens, dry_tokens)
+        if self._looks_back:
+            for token in prompt[prompt >= 0][-self._looks_back :].tolist():
+                self.accept(token)
 
     def sample(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int:
-        """Choose among the `allowed` tokens. `logits` stays as it is."""
+        """Choose among the `allowed` tokens, also if all are banned. `logits` stays as it is."""
         scores = logits if allowed is None else np.where(allowed, logits, np.float32(-np.inf))
-        if len(self._biased):
-            biased = scores.copy()
-            biased[self._biased] += self._biases
-            # Where bans leave a constraint no token, the constraint wins.
-            if biased.max() > -np.inf:
-                scores = biased
-        tokens = self._contenders(scores)
-        candidates = np.zeros(len(tokens), CANDIDATE)
-        candidates["id"], candidates["logit"] = tokens, scores[tokens]
-        return self._chain.choose(candidates)
+        if not (count := self._picker.pick(scores, self._cut, self._chain.candidates)):
+            raise EngineError("the model gave no token a finite logit")
+        return self._chain.choose(count, is_sorted=self._is_sorted)
 
     def accept(self, token: int) -> None:
-        if self._penalty_tokens:
-            self._accepted.append(token)
+        if self._looks_back:
+            self._picker.accept(token)
             self._chain.accept(token)
 
-    def _contenders(self, scores: Logits) -> Tokens:
-        """A few tokens that include the top k, so that llama.cpp need not sort the vocabulary."""
-        penalised = self._accepted[-self._penalty_tokens :]
-        needed = self._top_k + len(penalised)
-        bound = np.finfo(np.float32).min
-        if self._top_k and needed <= _GROUPS <= len(scores):
-            # If n groups each have a logit at or above the bound, the best n all reach it.
-            best = scores[: len(scores) // _GROUPS * _GROUPS].reshape(-1, _GROUPS).max(axis=0)
-            best.partition(_GROUPS - needed)
-            bound = max(bound, best[_GROUPS - needed])
-        contends = scores >= bound
-        if penalised:
-            # A negative penalty can lift a token from anywhere.
-            contends[penalised] = scores[penalised] > -np.inf
-        tokens = np.flatnonzero(contends).astype(np.int32)
-        if not len(tokens):
-            raise EngineError("the model gave no token a finite logit")
-        return tokens
+
+def _cut_for(options: ChainOptions, dry_tokens: int) -> tuple[Cut, bool]:
+    """Which tokens the chain has to see, and whether those are a nucleus."""
+    everything = Cut.within(math.inf), False
+    if options.mirostat or options.top_n_sigma > 0:
+        return everything
+    # These two may remove the best token.
+    is_plain = options.typical_p >= 1 and options.xtc_probability <= 0
+    is_greedy = is_plain and options.temperature <= 0 and options.dynatemp_range <= 0
+    if top_k := 1 if is_greedy else options.top_k:
+        # DRY only lowers logits, and only those of recent tokens.
+        return Cut.best(top_k + dry_tokens), False
+    if dry_tokens or options.typical_p < 1:
+        return everything
+    if options.top_p < 1:
+        return Cut.nucleus(options.top_p, min(options.min_p, 1)), True
+    if options.min_p > 0:
+        # A little further, so that llama.cpp's own rounding decides at the edge.
+        return Cut.within(max(-math.log(options.min_p), 0) + 0.01), False
+    if is_plain and options.dynatemp_range <= 0:
+        return Cut.within(_NEGLIGIBLE * options.temperature), False
+    return everything

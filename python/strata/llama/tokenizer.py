@@ -17,7 +17,7 @@ class GgufVocabulary:
     """Has handles of its own, so a thread may still be tokenizing when the weights are freed."""
 
     def __init__(self, path: Path) -> None:
-        self._tokenizer = tokenizer = Tokenizer(path)
+        self.tokenizer = tokenizer = Tokenizer(path)
         self._mid_text = Tokenizer(path, space_prefix=False) if tokenizer.is_sentencepiece else None
         self._pieces = tokenizer.pieces()
         self._attributes = tokenizer.attributes()
@@ -38,17 +38,17 @@ class GgufVocabulary:
     def tokenize(self, text: str, *, mid_text: bool = False) -> Tokens:
         data = text.encode(errors="replace")
         if not mid_text or self._mid_text is None:
-            return self._tokenizer.tokenize(data)
+            return self.tokenizer.tokenize(data)
         tokens = self._mid_text.tokenize(data)
         # SentencePiece also puts a space after each special token, and those must stay.
         for index in np.flatnonzero(self._attributes[tokens] & _SPECIAL):
             if (offset := data.find(self._pieces[tokens[index]])) >= 0:
-                return np.concatenate([tokens[:index], self._tokenizer.tokenize(data[offset:])])
+                return np.concatenate([tokens[:index], self.tokenizer.tokenize(data[offset:])])
         return tokens
 
     def tokenize_plainly(self, text: str) -> Tokens:
         """With no control token, whatever it spells."""
-        return self._tokenizer.tokenize(text.encode(errors="replace"), special=False)
+        return self.tokenizer.tokenize(text.encode(errors="replace"), special=False)
 
     def source_of(self, tokens: Tokens) -> str:
         """A text that gives these tokens: without the spaces and the BOS that a tokenizer adds."""

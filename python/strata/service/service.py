@@ -172,7 +172,7 @@ class Service:
             tools=prompt.tools if prompt else (),
             opening=prompt.ids.opening if prompt else "",
             max_tokens=max_tokens,
-            sampler=self.model.sampler(request.sampling),
+            sampler=self.model.sampler(request.sampling, prepared.tokens),
             emit=reply.put,
         )
         reply.may_think = decoder.may_think
