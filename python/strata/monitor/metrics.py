@@ -92,6 +92,14 @@ class _EngineCollector(Collector):
         yield CounterMetricFamily(
             "strata_cache_written_bytes", "State written to disk", store.written_bytes
         )
+        yield CounterMetricFamily("strata_passes", "Passes of the model", stats.passes)
+        yield CounterMetricFamily(
+            "strata_passes_reused", "Passes that reused llama.cpp's graph", stats.reused_passes
+        )
+        yield CounterMetricFamily("strata_decode_passes", "Decode passes", stats.decode_passes)
+        yield CounterMetricFamily(
+            "strata_between_passes_seconds", "Time between decode passes", stats.own_seconds
+        )
 
 
 def _by_tier(name: str, help: str, ram_bytes: int, disk_bytes: int) -> Metric:

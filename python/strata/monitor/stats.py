@@ -23,3 +23,9 @@ class EngineStats:
     queued: int
     running: int
     store: StoreStats
+    passes: int = 0
+    # Those in which llama.cpp reused its graph.
+    reused_passes: int = 0
+    decode_passes: int = 0
+    # Strata's own time between decode passes.
+    own_seconds: float = 0.0
