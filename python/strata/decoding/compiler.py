@@ -34,11 +34,11 @@ class _Pieces:
     bos_token_id = None
 
     def __init__(self, markers: MarkerTokens) -> None:
-        vocabulary, markers = markers.vocabulary, markers.dialect.markers
+        vocabulary, spelled = markers.vocabulary, markers.dialect.markers
         self._markers = markers
         self.eos_token_id = min(markers.end_tokens)
         self.tokens = [vocabulary.piece(token) for token in range(vocabulary.size)]
-        controls = {t for text, t in vocabulary.control_tokens.items() if text not in markers}
+        controls = {t for text, t in vocabulary.control_tokens.items() if text not in spelled}
         self._hidden = controls | markers.end_tokens
         for token in self._hidden:
             self.tokens[token] = _NEVER_TEXT + self.tokens[token]
