@@ -40,6 +40,10 @@ class DraftPlanner:
         drafts = self._safe_to_roll_back(slots, drafts)
         return [replace(c, draft=d) if d else c for c, d in zip(chunks, drafts, strict=True)]
 
+    def forget(self, scope: bytes) -> None:
+        """Drop the scope's text, some of which its user has deleted."""
+        self._sources.forget(scope)
+
     @contextmanager
     def timing(self, chunks: Sequence[Chunk]) -> Iterator[None]:
         """Around the evaluation of any batch."""

@@ -52,6 +52,9 @@ class Sources:
     def size_bytes(self) -> int:
         return sum(drafter.size_bytes for drafter in self._drafters.values())
 
+    def forget(self, scope: bytes) -> None:
+        self._drafters.pop(scope, None)
+
     def begin(self, job: "Job") -> Source:
         drafters = self._drafters
         drafters[job.scope] = drafter = drafters.pop(job.scope, None) or Drafter(GENERATION_TOKENS)
