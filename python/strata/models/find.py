@@ -1,15 +1,22 @@
-"""Tells a path from a repository, and keeps converted models."""
+"""Tells a path from a repository or its URL, and keeps converted models."""
 
 import logging
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from hashlib import blake2b
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+from huggingface_hub import parse_hf_uri
 
 from strata.errors import StartupError
 from strata.llama.files import PART
 from strata.models import hub
 from strata.models.convert.weights import convert, output_type
+from strata.models.names import HEAD, PROJECTOR, Sidecar
 from strata.settings import MODELS_FOLDER
 
 log = logging.getLogger(__name__)
@@ -17,6 +24,11 @@ log = logging.getLogger(__name__)
 DEFAULT_MODEL = "unsloth/Qwen3.5-4B-GGUF:Q4_K_M"
 FALLBACK_MODEL = "HuggingFaceTB/SmolLM3-3B:Q4_0"
 REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+ADDRESS = re.compile(r"\w+://|(?:hf|huggingface)\.co/", re.IGNORECASE)
+_INSTEAD = (
+    "serving %s instead, which calls tools but needs exact instructions; for a stronger model: "
+    "strata serve FILE.gguf, or OWNER/REPO:QUANT"
+)
 
 
 @dataclass(frozen=True)
@@ -24,41 +36,75 @@ class FoundModel:
     path: Path
     name: str
     projector: Path | None = None
+    # A draft head in a file of its own.
+    head: Path | None = None
 
 
-def resolve(model: str | None, cache_dir: Path, projector: bool | None = False) -> FoundModel:
-    """`model` is a GGUF file, `folder[:quant]`, `owner/repo[:quant]`, or None for the default.
+def resolve(
+    model: str | None,
+    cache_dir: Path,
+    projector: bool | None = False,
+    *,
+    head: bool | None = False,
+    offline: bool = False,
+) -> FoundModel:
+    """`model` is a GGUF file, `folder[:quant]`, `owner/repo[:quant]`, its URL, or None.
 
-    With None for `projector`, a repository's is downloaded only along with its model.
+    With None for `projector` or `head`, a repository's is downloaded only along with its model.
     """
     if model is None:
-        return _default(cache_dir, projector)
+        return _default(partial(resolve, cache_dir=cache_dir, offline=offline), projector, head)
     if (path := Path(model).expanduser()).is_file():
         return _from_file(path)
     source, quant = _split_quant(model)
     if source and (folder := Path(source).expanduser()).is_dir():
         return _from_folder(folder.resolve(), quant, cache_dir)
-    if REPOSITORY.fullmatch(source) and not source.lower().endswith(".gguf"):
-        return _from_hub(source, quant, cache_dir, projector)
-    raise StartupError(f"no model at {model!r}: give a GGUF file, or owner/repo[:quant]")
+    revision = None
+    if ADDRESS.match(source):
+        source, revision, file = _split_address(source)
+        quant = quant or file
+    elif not REPOSITORY.fullmatch(source) or source.lower().endswith(".gguf"):
+        raise StartupError(f"no model at {model!r}: give a GGUF file, or owner/repo[:quant]")
+    repository = hub.Repository(source, revision, offline)
+    return _from_hub(repository, quant, cache_dir, {PROJECTOR: projector, HEAD: head})
 
 
 def _split_quant(model: str) -> tuple[str, str | None]:
-    match = re.fullmatch(r"(.+):(\w[\w.+/-]*)", model)
-    return (match[1], match[2]) if match else (model, None)
+    if not (match := re.fullmatch(r"(.+):(\w[^:]*)", model)):
+        return model, None
+    # Ollama's word for none.
+    return match[1], None if match[2] == "latest" else match[2]
 
 
-def _default(cache_dir: Path, projector: bool | None) -> FoundModel:
+def _split_address(address: str) -> tuple[str, str | None, str | None]:
+    """Its repository, its revision unless that is the main one, and its file."""
     try:
-        return resolve(DEFAULT_MODEL, cache_dir, projector)
-    except hub.UnavailableError as error:
+        uri = parse_hf_uri(address)
+    except ValueError:
+        uri = None
+    if uri is None or uri.type != "model":
+        raise StartupError(f"{address} is not the address of a model on Hugging Face")
+    # The hub's pages show a GGUF beside its repository.
+    (file, *_) = parse_qs(urlsplit(address).query).get("show_file_info", [uri.path_in_repo])
+    return uri.id, None if uri.revision == "main" else uri.revision, file or None
+
+
+def _default(
+    find: Callable[..., FoundModel], projector: bool | None, head: bool | None
+) -> FoundModel:
+    try:
+        return find(DEFAULT_MODEL, projector=projector, head=head)
+    except hub.RefusedError as error:
         log.warning("%s", error)
-    log.warning(
-        "serving %s instead, which calls tools but needs exact instructions; for a stronger "
-        "model: strata serve FILE.gguf, or OWNER/REPO:QUANT",
-        FALLBACK_MODEL,
-    )
-    return resolve(FALLBACK_MODEL, cache_dir)
+        log.warning(_INSTEAD, FALLBACK_MODEL)
+        return find(FALLBACK_MODEL)
+    except hub.OfflineError:
+        # It is cached if the hub refused the other before.
+        with suppress(hub.OfflineError):
+            found = find(FALLBACK_MODEL)
+            log.warning(_INSTEAD, FALLBACK_MODEL)
+            return found
+        raise
 
 
 def _from_file(path: Path) -> FoundModel:
@@ -89,18 +135,22 @@ def _from_folder(folder: Path, quant: str | None, cache_dir: Path) -> FoundModel
 
 
 def _from_hub(
-    repository: str, quant: str | None, cache_dir: Path, projector: bool | None
+    repository: hub.Repository,
+    quant: str | None,
+    cache_dir: Path,
+    sidecars: dict[Sidecar, bool | None],
 ) -> FoundModel:
-    target = _converted_path(repository.replace("/", "--"), quant, cache_dir)
+    stem = "@".join(filter(None, (repository.name, repository.revision))).replace("/", "--")
+    target = _converted_path(stem, quant, cache_dir)
     if not target.exists():
-        fetched = hub.fetch(repository, quant, with_projector=projector is not False)
-        if fetched.is_file():
-            seeing = (
-                None if projector is False else hub.projector(repository, may_ask=bool(projector))
+        fetched = repository.fetch(quant, sidecars)
+        if fetched.path.is_file():
+            beside = fetched.sidecars
+            return FoundModel(
+                fetched.path, repository.name, beside.get(PROJECTOR), beside.get(HEAD)
             )
-            return FoundModel(fetched, repository, seeing)
-        convert(fetched, target, output_type(quant))
-    return FoundModel(target, repository)
+        convert(fetched.path, target, output_type(quant))
+    return FoundModel(target, repository.name)
 
 
 def _converted_path(stem: str, quant: str | None, cache_dir: Path) -> Path:

@@ -1,15 +1,18 @@
-"""Downloads from Hugging Face, into its client's own cache."""
+"""Downloads from Hugging Face, into its client's own cache. What is cached needs no network."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
-import huggingface_hub
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError
 
-from strata.errors import StartupError, StrataError
+from strata.errors import StartupError
 from strata.llama.files import parts
 from strata.models import names
 from strata.models.convert.config import read_config
@@ -17,118 +20,172 @@ from strata.models.convert.weights import output_type
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 LISTING_TIMEOUT_SECONDS = 30
+RETRY_WAITS_SECONDS = (1, 2, 4)
 REFUSALS = (401, 403, 404)
-# Names the model that was taken for a bare repository. It goes when the download is deleted.
-CHOICE_FILE = "strata-choice"
+# The hub's last list of the repository's files. By the cached files alone, a name could be taken
+# for another model than it is on the hub.
+LISTING_FILE = "strata-files"
 
 
 class UnavailableError(StartupError):
-    """The hub refuses the repository, or cannot be reached."""
+    """The hub gave no answer that can be used."""
 
 
-def fetch(repository: str, quant: str | None, *, with_projector: bool) -> Path:
-    """A GGUF's first file, or a folder of safetensors. What is cached needs no network."""
-    if cached := _cached(repository, quant) if quant else _cached_choice(repository):
-        return cached
-    try:
-        revision, files = _listing(repository)
-    except UnavailableError:
-        if quant is None and (cached := _cached(repository, None)):
-            return cached
-        raise
-    if models := names.gguf_models(files):
-        first = names.with_quant(models, quant) if quant else names.preferred(models)
-        if first is None:
-            offered = ", ".join(sorted(set(map(names.quant_of, models))))
-            raise StartupError(f"{repository} has no {quant}; it has {offered}")
+class RefusedError(UnavailableError):
+    """The hub refuses the repository."""
+
+
+class OfflineError(UnavailableError):
+    """The user forbids asking the hub."""
+
+
+@dataclass(frozen=True)
+class Fetched:
+    # A GGUF's first file, or a folder of safetensors.
+    path: Path
+    sidecars: dict[names.Sidecar, Path | None]
+
+
+@dataclass
+class Repository:
+    name: str
+    revision: str | None = None
+    offline: bool = False
+
+    def fetch(self, quant: str | None, sidecars: Mapping[names.Sidecar, bool | None]) -> Fetched:
+        """A sidecar with None is downloaded only along with its model, and with False never."""
+        cached = self._cached_model(quant)
+        if cached and cached[1].is_dir():
+            return Fetched(cached[1], {})
+        if not cached and not names.gguf_models(self._listing[1]):
+            return Fetched(self._download_safetensors(quant), {})
+        model = cached[0] if cached else self._listed_model(quant)
+        wanted = [kind for kind, wish in sidecars.items() if wish is not False]
+        if cached:
+            found = {kind: self._cached_sidecar(kind, model, sidecars[kind]) for kind in wanted}
+            return Fetched(cached[1], found)
         # First, since a cached model does not ask again.
-        if with_projector and (name := names.projector(files)):
-            _download(repository, revision, [name])
-        path = _download(repository, revision, parts(first))[0]
-        if quant is None:
+        found = {kind: self._download_sidecar(kind, model) for kind in wanted}
+        return Fetched(self._download(parts(model))[0], found)
+
+    def _cached_model(self, quant: str | None) -> tuple[str, Path] | None:
+        listed = self._last_listing()
+        found = self._in_snapshots(quant, listed)
+        if quant or (found and (listed or found[1].is_dir() or names.bits_of(found[0]) == 4)):
+            return found
+        # What happens to be cached, such as a BF16, need not be the one to prefer.
+        try:
+            return self._in_snapshots(None, self._listing[1])
+        except UnavailableError:
+            if found := self._in_snapshots(None, ()):
+                return found
+            raise
+
+    def _in_snapshots(self, quant: str | None, listed: Collection[str]) -> tuple[str, Path] | None:
+        for snapshot, files in self._snapshots():
+            models = names.gguf_models({*files, *listed})
+            if (model := names.chosen(models, quant)) and model in names.gguf_models(files):
+                return model, snapshot / model
+            if not models and names.safetensors_weights(files) and "tokenizer.json" in files:
+                return "", snapshot
+        return None
+
+    def _listed_model(self, quant: str | None) -> str:
+        models = names.gguf_models(self._listing[1])
+        if model := names.chosen(models, quant):
+            return model
+        offered = ", ".join(sorted(set(map(names.quant_of, models))))
+        raise StartupError(f"{self.name} has no {quant}; it has {offered}")
+
+    def _cached_sidecar(self, kind: names.Sidecar, model: str, may_ask: bool | None) -> Path | None:
+        for snapshot, files in self._snapshots():
+            if name := names.sidecar(files, kind, model):
+                return snapshot / name
+        try:
+            return self._download_sidecar(kind, model) if may_ask else None
+        except UnavailableError as error:
+            # The repository may have none, as when the head is inside the model.
+            log.warning("cannot look for a projector or a draft head: %s", error)
+            return None
+
+    def _download_sidecar(self, kind: names.Sidecar, model: str) -> Path | None:
+        name = names.sidecar(self._listing[1], kind, model)
+        return self._download([name])[0] if name else None
+
+    def _download_safetensors(self, quant: str | None) -> Path:
+        files = self._listing[1]
+        weights = names.safetensors_weights(files)
+        if not weights or "config.json" not in files:
+            raise StartupError(f"{self.name} has neither a GGUF nor safetensors with a config.json")
+        # Whatever can be refused is refused before gigabytes are fetched. The weights come last,
+        # so a snapshot that has them is complete.
+        output_type(quant)
+        folder = self._download([name for name in names.DESCRIPTIONS if name in files])[0].parent
+        read_config(folder)
+        self._download(weights)
+        return folder
+
+    @property
+    def _folder(self) -> Path:
+        return Path(constants.HF_HUB_CACHE) / f"models--{self.name.replace('/', '--')}"
+
+    def _snapshots(self) -> Iterator[tuple[Path, set[str]]]:
+        """Newest first, each with its files."""
+        found = [p for p in self._folder.glob("snapshots/*") if self.revision in (None, p.name)]
+        for folder in sorted(found, key=lambda path: path.stat().st_mtime, reverse=True):
+            files = filter(Path.is_file, folder.rglob("*"))
+            yield folder, {path.relative_to(folder).as_posix() for path in files}
+
+    def _last_listing(self) -> list[str]:
+        with suppress(OSError, UnicodeError):
+            return (self._folder / LISTING_FILE).read_text("utf-8").splitlines()
+        return []
+
+    @cached_property
+    def _listing(self) -> tuple[str | None, list[str]]:
+        """The revision's commit and its files."""
+        info = self._ask(
+            HfApi().model_info, revision=self.revision, timeout=LISTING_TIMEOUT_SECONDS
+        )
+        files = [sibling.rfilename for sibling in info.siblings or ()]
+        if self.revision is None:
             with suppress(OSError):
-                (_folder(repository) / CHOICE_FILE).write_text(first, "utf-8")
-        return path
-    weights = names.safetensors_weights(files)
-    if not weights or "config.json" not in files:
-        raise StartupError(f"{repository} has neither a GGUF nor safetensors with a config.json")
-    # Whatever can be refused is refused before gigabytes are fetched. The weights come last,
-    # so a snapshot that has them is complete.
-    output_type(quant)
-    descriptions = [name for name in names.DESCRIPTIONS if name in files]
-    folder = _download(repository, revision, descriptions)[0].parent
-    read_config(folder)
-    _download(repository, revision, weights)
-    return folder
+                self._folder.mkdir(parents=True, exist_ok=True)
+                (self._folder / LISTING_FILE).write_text("\n".join(files), "utf-8")
+        return info.sha, files
+
+    def _download(self, files: list[str]) -> list[Path]:
+        log.info("downloading from %s: %s", self.name, ", ".join(files))
+        commit = self._listing[0]
+        return [Path(self._ask(hf_hub_download, filename=name, revision=commit)) for name in files]
+
+    def _ask(self, call: Callable[..., T], **arguments: Any) -> T:
+        if self.offline or constants.HF_HUB_OFFLINE:
+            cause = "--offline" if self.offline else "HF_HUB_OFFLINE"
+            raise OfflineError(f"{self.name} is not cached, and {cause} forbids a download")
+        waits = iter(RETRY_WAITS_SECONDS)
+        while True:
+            try:
+                return call(self.name, **arguments)
+            # The hub's client lets its HTTP library's errors through, and has changed libraries.
+            except Exception as error:
+                if (status := _status_of(error)) in REFUSALS:
+                    raise RefusedError(
+                        f"Hugging Face refuses {self.name} (HTTP {status}): check the name, and "
+                        "set HF_TOKEN if the model is gated or private"
+                    ) from error
+                reason = str(error).strip().partition("\n")[0] or type(error).__name__
+                # One with a number is this machine's, such as a full disk.
+                if getattr(error, "errno", None) or (seconds := next(waits, None)) is None:
+                    raise UnavailableError(f"cannot download {self.name}: {reason}") from error
+                log.warning("cannot download %s: %s; trying again", self.name, reason)
+                time.sleep(seconds)
 
 
-def projector(repository: str, *, may_ask: bool) -> Path | None:
-    for snapshot, files in _snapshots(repository):
-        if name := names.projector(files):
-            return snapshot / name
-    if may_ask:
-        revision, files = _listing(repository)
-        if name := names.projector(files):
-            return _download(repository, revision, [name])[0]
-    return None
-
-
-def _listing(repository: str) -> tuple[str | None, set[str]]:
-    with _clear_errors(repository, UnavailableError):
-        info = huggingface_hub.model_info(repository, timeout=LISTING_TIMEOUT_SECONDS)
-    return info.sha, {sibling.rfilename for sibling in info.siblings or ()}
-
-
-def _snapshots(repository: str) -> Iterator[tuple[Path, set[str]]]:
-    """Newest first, each with its files."""
-    found = _folder(repository).glob("snapshots/*")
-    for folder in sorted(found, key=lambda path: path.stat().st_mtime, reverse=True):
-        yield folder, {p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()}
-
-
-def _folder(repository: str) -> Path:
-    return Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
-
-
-def _cached_choice(repository: str) -> Path | None:
-    """Another that happens to be cached, such as a BF16, need not be the one to prefer."""
-    with suppress(OSError):
-        if chosen := _cached(repository, (_folder(repository) / CHOICE_FILE).read_text("utf-8")):
-            return chosen
-    cached = _cached(repository, names.DEFAULT_QUANT) or _cached(repository, None)
-    return cached if cached and (cached.is_dir() or names.bits_of(cached.name) == 4) else None
-
-
-def _cached(repository: str, quant: str | None) -> Path | None:
-    for snapshot, files in _snapshots(repository):
-        models = names.gguf_models(files)
-        if first := names.with_quant(models, quant) if quant else names.preferred(models):
-            return snapshot / first
-        if not models and names.safetensors_weights(files) and "tokenizer.json" in files:
-            return snapshot
-    return None
-
-
-def _download(repository: str, revision: str | None, files: list[str]) -> list[Path]:
-    log.info("downloading from %s: %s", repository, ", ".join(files))
-    with _clear_errors(repository, StartupError):
-        return [
-            Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
-            for name in files
-        ]
-
-
-@contextmanager
-def _clear_errors(repository: str, otherwise: type[StrataError]) -> Iterator[None]:
-    try:
-        yield
-    # The hub's client lets its HTTP library's own errors through, and has changed libraries.
-    except Exception as error:
-        if isinstance(error, HfHubHTTPError) and error.response.status_code in REFUSALS:
-            raise UnavailableError(
-                f"Hugging Face refuses {repository} (HTTP {error.response.status_code}): check "
-                "the name, and set HF_TOKEN if the model is gated or private"
-            ) from error
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise otherwise(f"cannot download {repository}: {reason}") from error
+def _status_of(error: Exception) -> int | None:
+    # A file's refusal comes wrapped, as a miss in the cache.
+    answers = (each for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError))
+    return next((answer.response.status_code for answer in answers), None)

@@ -3,12 +3,18 @@
 import re
 from collections.abc import Collection
 from pathlib import PurePosixPath
+from typing import Literal
 
 from strata.llama.files import PART, parts
 
+# What marks the name of a projector, and of a draft head.
+Sidecar = Literal["mmproj", "^mtp-"]
+PROJECTOR: Sidecar = "mmproj"
+HEAD: Sidecar = "^mtp-"
+
 # llama.cpp's own choice where none is named.
 DEFAULT_QUANT = "Q4_K_M"
-QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d\w*|B?F16|F32|MXFP4\w*)")
+QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d\w*|B?F16|FP(?:16|32)|F32|(?:MX|NV)FP4\w*)")
 # GGUFs that come with a model and are not one: projectors, importance matrices, draft heads.
 COMPANION = re.compile(
     r"mmproj|imatrix(?:_\w+)?\.gguf$|(?:^|/)(?:mtp|eagle3|dflash|dspark)[-_/]", re.IGNORECASE
@@ -41,34 +47,53 @@ def quant_of(name: str) -> str:
     return found[-1] if found else stem
 
 
-def with_quant(models: list[str], quant: str) -> str | None:
-    """`quant` may also be a file's name or path, or leave out Unsloth's `UD-`."""
-    wanted = quant.upper()
-    matches = [
-        *(name for name in models if wanted in (name.upper(), PurePosixPath(name).name.upper())),
-        *(name for name in models if quant_of(name).upper() == wanted),
-        *(name for name in models if quant_of(name) == f"UD-{wanted}"),
-    ]
-    return matches[0] if matches else None
-
-
-def preferred(models: list[str]) -> str | None:
-    """The model to take where no quantisation was named."""
-    for quant in (DEFAULT_QUANT, "Q4_K_XL", "Q4_0"):
-        if name := with_quant(models, quant):
+def chosen(models: list[str], quant: str | None) -> str | None:
+    """The model with that quantisation; where none was named, one of about four bits."""
+    if quant:
+        return _with_quant(models, quant)
+    for liked in (DEFAULT_QUANT, "Q4_K_XL", "Q4_0"):
+        if name := _with_quant(models, liked):
             return name
     return min(models, key=lambda name: _BY_PREFERENCE.index(bits_of(name)), default=None)
 
 
-def projector(files: Collection[str]) -> str | None:
-    found = sorted(name for name in files if "mmproj" in name.lower() and name.endswith(".gguf"))
-    liked = (with_quant(found, quant) for quant in ("F16", "BF16", "Q8_0"))
-    return next(filter(None, (*liked, *found)), None)
+def _with_quant(models: list[str], quant: str) -> str | None:
+    """As in llama-server, `quant` is any whole words of a path. So it may be a file's name."""
+    if (first := parts(quant)[0]) in models:
+        return first
+    words = re.compile(rf"(?:^|[-./]){re.escape(first)}(?:[-./]|$)", re.IGNORECASE)
+    exact = [name for name in models if quant_of(name).upper() == quant.upper()]
+    # The shortest, so that `Compact` is not taken for `I-Compact`.
+    return min(exact or filter(words.search, models), key=_length, default=None)
+
+
+def _length(name: str) -> int:
+    return len(PurePosixPath(PART.sub("", name)).name)
+
+
+def sidecar(files: Collection[str], kind: Sidecar, model: str) -> str | None:
+    """The one that belongs to the model: in its folder or above, and then the most like it."""
+
+    def words(name: str) -> set[str]:
+        return set(re.split("[-./]", name.upper()))
+
+    def distance(name: str) -> tuple[int, int, int, int]:
+        bits = abs((bits_of(name) or 16) - (bits_of(model) or 0))
+        return -name.count("/"), -len(words(name) & words(model)), bits, len(name)
+
+    found = (
+        str(path)
+        for path in sorted(map(PurePosixPath, files))
+        if path.suffix == ".gguf"
+        and re.search(kind, path.name, re.IGNORECASE)
+        and path.parent in PurePosixPath(model).parents
+    )
+    return min(found, key=distance, default=None)
 
 
 def bits_of(name: str) -> int | None:
-    found = re.search(r"(?:Q|FP)([1-68])|F(16|32)", quant_of(name))
-    return int(found[1] or found[2]) if found else None
+    found = re.search(r"(?:Q|FP|F(?=16|32))(16|32|[1-68])", quant_of(name))
+    return int(found[1]) if found else None
 
 
 def safetensors_weights(files: Collection[str]) -> list[str]:
