@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from strata.events import Finished, Miss, Report, Timings
 from strata.monitor import Monitor
 from strata.monitor.console import ERASE_LINE, ConsoleHandler, printable
-from strata.monitor.requests import KEPT_PER_SCOPE, KEPT_SCOPES
+from strata.monitor.requests import KEPT_PER_SCOPE, KEPT_SALTS_PER_KEY
 from strata.request import Scope
 
 EDIT = Miss("changed", 300, "messages[7], tool result, changed", "messages[7]")
@@ -134,6 +134,7 @@ def test_lists_are_separate_and_bounded():
     assert len(monitor.requests(Scope("bob"))) == KEPT_PER_SCOPE
     assert monitor.requests(Scope("ann", "salt")) == []
 
-    for n in range(KEPT_SCOPES):
+    for n in range(KEPT_SALTS_PER_KEY):
         run_request(monitor, f"salted{n}", Scope("bob", str(n)))
     assert monitor.requests(Scope("bob")) == []
+    assert [view.id for view in monitor.requests(Scope("ann"))] == ["quiet"]

@@ -34,7 +34,7 @@ def finished_line(id: str, route: str, finished: Finished, call_names: Sequence[
     return " ".join(fields)
 
 
-def progress_line(read_tokens: int, total_tokens: int, seconds: float) -> str:
+def prefill_line(read_tokens: int, total_tokens: int, seconds: float) -> str:
     rate = read_tokens / seconds
     bar = "#" * (BAR_CELLS * read_tokens // total_tokens)
     left = (total_tokens - read_tokens) / rate
@@ -43,7 +43,7 @@ def progress_line(read_tokens: int, total_tokens: int, seconds: float) -> str:
     )
 
 
-def writing_line(views: Sequence[RequestView]) -> str:
+def decode_line(views: Sequence[RequestView]) -> str:
     """One line for all the replies under way, so that they do not take turns to erase it."""
     figures = (
         f"{view.written_tokens} tokens {view.tokens_per_second:.1f}/s"

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from strata.events import Finished
 from strata.monitor.stats import EngineStats
 
-# From a warm tool round on a GPU to a cold read of a full context on a CPU.
+# From a warm tool round on a GPU to a cold prefill of a full context on a CPU.
 SECONDS_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
 
@@ -18,6 +18,8 @@ class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         self._requests = self._counter("requests", "Requests that ended", "route", "outcome")
+        self._refused = self._counter("refused_requests", "Requests never queued", "cause")
+        self._dropped = self._counter("dropped_connections", "Connections cut off", "cause")
         self._cached = self._counter("cached_tokens", "Prompt tokens taken from the cache")
         self._read = self._counter("read_tokens", "Prompt tokens evaluated, re-reads included")
         self._reread = self._counter("reread_tokens", "Prompt tokens evaluated beyond the floor")
@@ -52,6 +54,12 @@ class Metrics:
     def abandoned(self, route: str, outcome: str, read_tokens: int) -> None:
         self._requests.labels(route, outcome).inc()
         self._read.inc(read_tokens)
+
+    def refused(self, cause: str) -> None:
+        self._refused.labels(cause).inc()
+
+    def dropped(self, cause: str) -> None:
+        self._dropped.labels(cause).inc()
 
     def read_ahead(self, tokens: int) -> None:
         self._read_ahead.inc(tokens)

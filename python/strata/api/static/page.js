@@ -15,6 +15,7 @@ const byId = (id) => document.getElementById(id);
 const count = (n) => n.toLocaleString("en-US");
 const percent = (part, whole) => `${whole ? (100 * part) / whole : 0}%`;
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+const spaced = (name) => name.replaceAll("_", " ");
 const isRunning = (request) => !["finished", "failed"].includes(request.state);
 
 function duration(seconds) {
@@ -39,6 +40,7 @@ function segments({ report, position, prompt_tokens }) {
 }
 
 function counts(request, tokens) {
+  if (request.refused) return request.prompt_tokens ? `${count(request.prompt_tokens)} tokens` : "";
   const ahead = request.report?.read_ahead_tokens;
   return [
     `${count(tokens.reused)} reused${ahead ? ` (${count(ahead)} read ahead)` : ""}`,
@@ -66,23 +68,23 @@ function outcome(request, tokens) {
       return { time: "Replying", end };
     }
     case "failed":
-      return { time: "Failed", end: "" };
+      return { time: request.refused ? "Refused" : "Failed", end: spaced(request.refused ?? "") };
     default:
       return {
         time: request.reply_tokens ? `${duration(request.timings.first_token_seconds)} to first token` : "",
-        end: STOPS[request.stop_reason] ?? `called ${request.calls.join(", ")}`,
+        end: STOPS[request.stop_reason] ?? `called ${request.calls.join(", ") || "a tool"}`,
       };
   }
 }
 
 function reason(miss) {
-  const item = element("li", `${miss.detail} (${count(miss.tokens)} tokens)`);
+  const item = element("li", `${miss.detail || spaced(miss.cause)} (${count(miss.tokens)} tokens)`);
   if (miss.excerpt) item.append(element("q", miss.excerpt));
   return item;
 }
 
 function slip(label, { kind, tool }) {
-  return element("li", `${label}: ${kind.replaceAll("_", " ")}${tool ? ` (${tool})` : ""}`);
+  return element("li", `${label}: ${spaced(kind)}${tool ? ` (${tool})` : ""}`);
 }
 
 function row(request, longestTokens) {
@@ -101,6 +103,7 @@ function row(request, longestTokens) {
     item.querySelector(selector).textContent = text;
   }
   item.className = isRunning(request) ? "running" : request.state;
+  item.querySelector(".bar").hidden = Boolean(request.refused);
   item.querySelector(".bar").style.width = percent(request.prompt_tokens, longestTokens);
   for (const part of item.querySelectorAll(".bar i")) {
     part.hidden = !tokens[part.className];
@@ -135,7 +138,7 @@ function show({ model, version, context_tokens, cache, requests }) {
   showTier("ram", cache.ram_bytes, cache.ram_budget_bytes);
   showTier("disk", cache.disk_bytes, cache.disk_budget_bytes);
   showTotals(requests);
-  const longestTokens = Math.max(...requests.map((request) => request.prompt_tokens));
+  const longestTokens = Math.max(...requests.map((request) => (request.refused ? 0 : request.prompt_tokens)));
   byId("requests").replaceChildren(...requests.map((request) => row(request, longestTokens)));
   byId("empty").hidden = requests.length > 0;
 }
