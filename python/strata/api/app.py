@@ -6,10 +6,11 @@ from litestar.datastructures import State
 
 from strata.api import chat, completions, llama_server, messages, models, responses, status
 from strata.api.access import guard
-from strata.api.failures import failure_response
 from strata.api.limits import body_limit
+from strata.api.refusals import noted_failure
 from strata.api.responses.archive import Archive
 from strata.errors import OverloadedError
+from strata.llama.files import ModelFiles
 from strata.service import Service
 
 
@@ -20,8 +21,9 @@ async def health(state: State) -> dict[str, str]:
     return {"status": "ok"}
 
 
-def create_app(service: Service) -> Litestar:
+def create_app(service: Service, model_files: ModelFiles) -> Litestar:
     origins = list(service.settings.cors)
+    archive = Archive(service.records)
     return Litestar(
         route_handlers=[
             health,
@@ -33,10 +35,10 @@ def create_app(service: Service) -> Litestar:
             *responses.ROUTES,
             *status.ROUTES,
         ],
-        state=State({"service": service, "archive": Archive(service.records)}),
+        state=State({"service": service, "archive": archive, "model_files": model_files}),
         guards=[guard],
         cors_config=CORSConfig(allow_origins=origins) if origins else None,
-        exception_handlers={Exception: failure_response},
+        exception_handlers={Exception: noted_failure},
         request_max_body_size=body_limit(service.sees_images),
         openapi_config=None,
         logging_config=None,

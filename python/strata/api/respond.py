@@ -11,6 +11,7 @@ from litestar.response import Response, Stream
 
 from strata.api.failures import ClientLeftError, failure_of
 from strata.api.writer import Writer
+from strata.errors import OverloadedError
 from strata.request import Request
 from strata.service import EventStream, Service
 
@@ -29,7 +30,11 @@ def sees_images(http: Http) -> bool:
 
 async def start(http: Http, request: Request) -> EventStream:
     service: Service = http.app.state.service
-    return await while_connected(http, service.start(request))
+    if http.app.state.model_files.have_changed():
+        raise OverloadedError("the model's file has changed, and is being loaded anew")
+    reply = await while_connected(http, service.start(request))
+    http.state.was_queued = True
+    return reply
 
 
 async def respond(http: Http, reply: EventStream, writer: Writer) -> Response[Any]:

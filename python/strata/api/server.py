@@ -3,22 +3,27 @@
 import asyncio
 import gc
 import logging
+import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from types import FrameType
 
 import uvicorn
 
 from strata.api import create_app
+from strata.api.connections import Connection, drop_stalled
 from strata.api.limits import MAX_HEADER_BYTES
 from strata.errors import EngineError
+from strata.llama.files import ModelFiles, files_of
 from strata.monitor import Monitor
 from strata.service import Service
 from strata.settings import Settings
 from strata.store.folders import FolderLock
-from strata.system.listener import url_of
-from strata.system.signals import on_stop_signals
+from strata.system.listener import BACKLOG, url_of
+from strata.system.signals import IS_POSIX, on_stop_signals
+from strata.system.stamps import Stamp
 
 log = logging.getLogger(__name__)
 
@@ -28,17 +33,21 @@ GRACE_SECONDS = 3.0
 FAREWELL_SECONDS = 2
 # Longer than clients keep an idle connection, so that it is never closed under their next request.
 KEEP_ALIVE_SECONDS = 120
+# asyncio accepts this many connections before any is counted, and each takes a descriptor.
+_ACCEPTED_AT_ONCE = 16
 
 
 class Server(uvicorn.Server):
     """`run()` serves on the socket until `should_exit` is set, and then closes the service."""
 
-    def __init__(self, service: Service, listener: socket.socket) -> None:
+    def __init__(
+        self, service: Service, listener: socket.socket, model_files: ModelFiles | None = None
+    ) -> None:
+        self._model_files = model_files or ModelFiles()
         config = uvicorn.Config(
-            create_app(service),
-            # uvicorn prefers httptools where that is installed. It puts no bound on headers, and
-            # drops the body of a request that offers an upgrade to HTTP/2.
-            http="h11",
+            create_app(service, self._model_files),
+            http=Connection,
+            backlog=_ACCEPTED_AT_ONCE,
             h11_max_incomplete_event_size=MAX_HEADER_BYTES,
             log_config=None,
             access_log=False,
@@ -48,15 +57,24 @@ class Server(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
+        # Its warnings come once for each bad request, and `Connection` gives better ones.
+        logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
         self._service = service
         self._listener = listener
         self.grace_seconds = GRACE_SECONDS
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self.lifespan.state["monitor"] = self._service.monitor
         await super().startup([self._listener])
+        # asyncio has cut the kernel's queue to the number that it accepts at once.
+        self._listener.listen(BACKLOG)
         log.info("serving %s at %s", self._service.model_name, url_of(self._listener))
 
     async def on_tick(self, counter: int) -> bool:
+        if self._model_files.have_changed():
+            # Neither a reply nor state that the new weights had a part in may be kept.
+            os._exit(1)
+        drop_stalled(self.server_state)
         return await super().on_tick(counter) or self._service.engine.has_died
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -94,19 +112,27 @@ def run(
     settings: Settings,
     listener: socket.socket,
     folder: FolderLock | None,
-    loaded: Callable[[], None],
+    loaded: Callable[[dict[Path, Stamp | None]], None],
 ) -> None:
     """Load the model and serve until a signal to stop. For the main thread only."""
     # Set before loading, since an exception raised inside one of llama.cpp's callbacks is lost.
     stop = _StopRequest()
     log.info("loading %s", settings.model)
+    # Only an outer process can load the model anew. Windows has none, and locks a mapped file.
+    model_files = ModelFiles(_weight_files(settings) if IS_POSIX else ())
     with closing(Service(settings, Monitor(), folder)) as service:
-        stop.server = Server(service, listener)
+        stop.server = Server(service, listener, model_files)
         # Or a full collection would stall some request to walk all that start-up has built.
         gc.freeze()
-        loaded()
+        loaded(model_files.stamps)
         if not stop.made:
             stop.server.run()
     if service.engine.has_died:
         raise EngineError("the engine's thread has died")
     log.info("stopped")
+
+
+def _weight_files(settings: Settings) -> list[Path]:
+    adapters = (path for path, _ in settings.lora)
+    named = (settings.model, settings.mmproj, settings.spec_draft_model, *adapters)
+    return [path for first in named if first for path in files_of(first)]

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing import Pipe
 from pathlib import Path
 from types import FrameType
@@ -17,16 +18,28 @@ from typing import Any
 from strata.errors import StartupError
 from strata.store.folders import FolderLock
 from strata.system.signals import STOP_SIGNALS, on_stop_signals
+from strata.system.stamps import Stamp, stamp_of
 
 log = logging.getLogger(__name__)
 
 MAX_CRASHES = 5
 CRASH_WINDOW_SECONDS = 300
+# A file that has not changed for this long is taken to be whole.
+SETTLE_SECONDS = 1.0
 _HINTS = {
     "SIGKILL": ", as when the system runs out of memory",
     "SIGILL": ": llama.cpp may have been built for another processor, or with faulty AMX code, "
     "which --no-repack avoids",
 }
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What the model's process reports once it is ready."""
+
+    # The model as it was found, so that the next start serves the same one.
+    options: dict[str, Any]
+    stamps: dict[Path, Stamp | None]
 
 
 class Supervisor:
@@ -40,21 +53,23 @@ class Supervisor:
     ) -> None:
         self._options, self._listener, self._folder = options, listener, folder
         self._child: subprocess.Popen[bytes] | None = None
-        # The model as it was found, so that the next start serves the same one.
-        self._found: dict[str, Any] = {}
-        self._is_stopping = self._has_served = False
+        self._loaded: Loaded | None = None
+        self._is_stopping = False
 
     def run(self) -> int:
         """Gives the exit status."""
         on_stop_signals(self._stop)
         crashes: list[float] = []
-        while (status := self._serve_once()) != 0:
-            is_reported = status == 1 and not self._has_served
-            if is_reported:
+        while True:
+            status = self._serve_once()
+            is_reported = status == 1 and self._loaded is None
+            if is_reported or (status == 0 and self._is_stopping):
                 return status
             death = f"the model's process {_fate(status)}"
-            if self._is_stopping or not self._has_served:
+            if self._is_stopping or self._loaded is None:
                 raise StartupError(death)
+            if self._wait_for_changed_files(self._loaded.stamps):
+                continue
             now = time.monotonic()
             crashes = [at for at in crashes if now - at < CRASH_WINDOW_SECONDS] + [now]
             if len(crashes) >= MAX_CRASHES:
@@ -64,10 +79,22 @@ class Supervisor:
                 )
             log.error("%s; starting it again", death)
             # A device or the memory may need a moment, and a failed start counts as a crash.
-            again_at = now + (len(crashes) - 1) ** 2
-            while time.monotonic() < again_at and not self._is_stopping:
-                time.sleep(0.05)
-        return 0
+            self._pause((len(crashes) - 1) ** 2)
+
+    def _wait_for_changed_files(self, stamps: dict[Path, Stamp | None]) -> bool:
+        """False if none has changed. Otherwise that ended the process, and it was no crash."""
+        has_changed = False
+        while not self._is_stopping and (changed := _renew(stamps)):
+            if not has_changed:
+                log.warning("%s has changed; loading the model anew", changed[0])
+            has_changed = True
+            self._pause(SETTLE_SECONDS)
+        return has_changed
+
+    def _pause(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while time.monotonic() < until and not self._is_stopping:
+            time.sleep(0.05)
 
     def _serve_once(self) -> int:
         # The child inherits the mask, and lifts it once it has handlers of its own.
@@ -90,12 +117,15 @@ class Supervisor:
         with ours:
             with suppress(EOFError, OSError):
                 # Through a pipe, since they hold the API keys.
-                # A converted model goes with a cache folder that is deleted.
-                is_there = self._found and Path(self._found["model"]).exists()
-                ours.send(self._options | (self._found if is_there else {}))
-                self._found = ours.recv()
-                self._has_served = True
+                ours.send(self._options | self._found_before())
+                self._loaded = ours.recv()
             return child.wait()
+
+    def _found_before(self) -> dict[str, Any]:
+        # A converted model goes with a cache folder that is deleted.
+        if self._loaded and Path(self._loaded.options["model"]).exists():
+            return self._loaded.options
+        return {}
 
     def _folder_descriptor(self) -> list[int]:
         """The folder may have been deleted since it was locked."""
@@ -120,7 +150,17 @@ class Supervisor:
             self._child.terminate()
 
 
+def _renew(stamps: dict[Path, Stamp | None]) -> list[Path]:
+    """Bring the stamps up to date, and give the files that were written since."""
+    now = {path: stamp for path in stamps if (stamp := stamp_of(path))}
+    changed = [path for path in now if now[path] != stamps[path]]
+    stamps.update(now)
+    return changed
+
+
 def _fate(status: int) -> str:
+    if status == 0:
+        return "was ended by SIGTERM or a like signal, as when memory runs low"
     if status > 0:
         return f"ended with status {status}"
     name = signal.Signals(-status).name if -status in list(signal.Signals) else f"signal {-status}"

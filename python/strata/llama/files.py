@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
@@ -13,6 +13,7 @@ from gguf import GGUFValueType
 from strata.errors import StartupError
 from strata.llama import ggml
 from strata.llama.log import transcript
+from strata.system.stamps import stamp_of
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.\w+$)")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
@@ -41,6 +42,29 @@ def fingerprint(paths: Sequence[Path]) -> bytes:
                 file.seek(status.st_size * index // _SAMPLES)
                 digest.update(file.read(_SAMPLE_BYTES))
     return digest.digest()
+
+
+class ModelFiles:
+    """Tells when files no longer hold what was loaded from them.
+
+    Weights are mapped, so a file that is overwritten changes them under the cached state.
+    """
+
+    def __init__(self, paths: Sequence[Path] = ()) -> None:
+        self.stamps = {path: stamp_of(path) for path in paths if path.is_file()}
+        self._fingerprints = {path: fingerprint([path]) for path in self.stamps}
+
+    def have_changed(self) -> bool:
+        for path, known in self.stamps.items():
+            # A file that was deleted stays mapped, as it was.
+            if (stamp := stamp_of(path)) in (known, None):
+                continue
+            # A new owner or link also changes the stamp.
+            with suppress(OSError):
+                if fingerprint([path]) != self._fingerprints[path]:
+                    return True
+                self.stamps[path] = stamp
+        return False
 
 
 @dataclass(frozen=True)

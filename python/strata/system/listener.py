@@ -6,6 +6,8 @@ from ipaddress import ip_address
 from strata.errors import StartupError
 from strata.system.signals import IS_POSIX, once_freed
 
+BACKLOG = 2048
+
 
 def bind(host: str, port: int, *, loopback_only: bool = True) -> socket.socket:
     """A listening socket. Connections wait on it until the model has loaded."""
@@ -26,7 +28,7 @@ def bind(host: str, port: int, *, loopback_only: bool = True) -> socket.socket:
         # Accepted connections inherit this. Without it a small frame waits 40 ms for an ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         once_freed(lambda: listener.bind(address))
-        listener.listen()
+        listener.listen(BACKLOG)
     except OSError as error:
         listener.close()
         raise StartupError(

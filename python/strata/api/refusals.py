@@ -1,0 +1,70 @@
+"""A request that is refused gets a row in its caller's list, and is counted by its cause."""
+
+from contextlib import suppress
+from typing import Any
+
+from litestar import Response
+from litestar.exceptions import InternalServerException, NotAuthorizedException
+from msgspec import Struct
+
+from strata.api.access import owner_of
+from strata.api.body import decode
+from strata.api.failures import ClientLeftError, failure_response
+from strata.api.respond import Http
+from strata.errors import ContextOverflowError, InvalidRequestError
+from strata.request import Scope
+
+_CAUSES = {
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    405: "not_found",
+    413: "too_large",
+    500: "server_error",
+    503: "overloaded",
+    529: "overloaded",
+}
+_ROUTES = {
+    "/chat/completions": "chat",
+    "/completions": "completions",
+    "/messages": "messages",
+    "/responses": "responses",
+}
+
+
+class _Privacy(Struct):
+    """The fields of any protocol's body that say who may see what of it."""
+
+    cache_salt: Any = None
+    strata_checkpoint: Any = None
+
+
+def noted_failure(http: Http, error: Exception) -> Response[dict[str, Any]]:
+    response = failure_response(http, error)
+    # One that was queued has its row, and the page asks without a key until it has one.
+    if http.method == "POST" and not (http.state.get("was_queued") or _has_left(error)):
+        _note(http, error, response.status_code or 500, response.content["error"]["message"])
+    return response
+
+
+def _has_left(error: Exception) -> bool:
+    # Litestar's words for an upload that broke off.
+    broke_off = isinstance(error, InternalServerException) and "disconnected" in error.detail
+    return broke_off or isinstance(error, ClientLeftError)
+
+
+def _note(http: Http, error: Exception, status: int, message: str | None) -> None:
+    privacy, scope = _Privacy(), None
+    with suppress(InvalidRequestError):
+        privacy = decode(http.state.get("body", b""), _Privacy)
+    with suppress(NotAuthorizedException):
+        scope = Scope(owner_of(http), str(privacy.cache_salt or ""))
+    cause, prompt_tokens = _CAUSES.get(status, "invalid_request"), 0
+    if isinstance(error, ContextOverflowError):
+        cause, prompt_tokens = "context_overflow", error.prompt_tokens
+    # Such a message may quote the request.
+    if privacy.strata_checkpoint is False and isinstance(error, InvalidRequestError):
+        message = None
+    path = http.scope["path"]
+    route = _ROUTES.get(path.removeprefix("/v1"), path)
+    http.app.state.service.monitor.refused(scope, route, cause, message, prompt_tokens)
