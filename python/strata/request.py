@@ -36,6 +36,8 @@ class Message(Struct, frozen=True, gc=False):
     is_error: bool = False
     # Where the request had it, such as `messages[7]`, for explanations and errors.
     source: str = ""
+    # The client pointed to this turn's reasoning: by its signature or id, or by a stored reply.
+    cites_reasoning: bool = False
 
 
 class Conversation(Struct, frozen=True):
@@ -88,6 +90,8 @@ class Sampling(Struct, frozen=True):
     mirostat_eta: float | None = None
     seed: int | None = None
     logit_bias: dict[int, float] = {}
+    # Bans the tokens that end a turn.
+    ignore_eos: bool | None = None
 
     @property
     def is_seeded(self) -> bool:
@@ -138,6 +142,8 @@ class Request(Struct, frozen=True):
     grammar: str | None = None
     # None for the server's own budget; negative for none at all.
     reasoning_budget_tokens: int | None = None
+    # What ends the thinking when its budget is spent; None for the server's words.
+    reasoning_budget_message: str | None = None
     # None for no log-probabilities; otherwise how many alternatives go with each token.
     top_logprobs: int | None = None
     # False for a one-off, which saves no state.

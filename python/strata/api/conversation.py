@@ -69,6 +69,12 @@ class AssistantTurn:
     calls: list[ToolCall] = field(default_factory=list)
     # Signatures and item ids, whoever made them.
     marks: list[str | None] = field(default_factory=list)
+    cites_reasoning: bool = False
+
+    def add_reasoning(self, text: str, *marks: str | None) -> None:
+        self.reasoning.append(text)
+        self.marks += marks
+        self.cites_reasoning |= any(map(turn_id_in, marks))
 
     def message(self) -> Message:
         turn_ids = dict.fromkeys(filter(None, map(turn_id_in, self.marks))) if self.marks else ()
@@ -79,6 +85,7 @@ class AssistantTurn:
             tuple(self.calls),
             tuple(turn_ids),
             source=self.source,
+            cites_reasoning=self.cites_reasoning,
         )
 
 

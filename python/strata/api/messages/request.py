@@ -145,8 +145,7 @@ def _assistant(builder: ConversationBuilder, turn: Turn, source: str) -> Message
     assistant = AssistantTurn(source)
     for block in turn.content:
         if block.type == "thinking":
-            assistant.reasoning.append(block.thinking or "")
-            assistant.marks.append(block.signature)
+            assistant.add_reasoning(block.thinking or "", block.signature)
         elif block.type == "tool_use":
             assistant.calls.append(ToolCall(block.id, block.name, json_text(block.input or {})))
         elif block.type != "redacted_thinking":

@@ -125,8 +125,8 @@ def _is_assistants(item: Item) -> bool:
 def _extend(builder: ConversationBuilder, turn: AssistantTurn, item: Item) -> None:
     turn.marks.append(item.id)
     if item.kind == "reasoning":
-        turn.reasoning.append(builder.text(item.content or item.summary, separator=""))
-        turn.marks.append(item.encrypted_content)
+        text = builder.text(item.content or item.summary, separator="")
+        turn.add_reasoning(text, item.id, item.encrypted_content)
     elif item.kind == "message":
         turn.texts.append(builder.text(item.content, separator=""))
     else:
