@@ -17,7 +17,7 @@ from strata.errors import StrataError
 COMMANDS = {
     "serve": "Serve a model over HTTP.",
     "connect": "Print a client's configuration for the running server.",
-    "doctor": "Check that cached state is exact for a model on this machine.",
+    "doctor": "Check the installation, or a model on this machine.",
     "cache": "List or clear what is kept on disk.",
 }
 

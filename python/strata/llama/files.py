@@ -51,7 +51,7 @@ class ModelFiles:
     """
 
     def __init__(self, paths: Sequence[Path] = ()) -> None:
-        self.stamps = {path: stamp_of(path) for path in paths if path.is_file()}
+        self.stamps = {path: stamp_of(path) for path in paths if os.access(path, os.R_OK)}
         self._fingerprints = {path: fingerprint([path]) for path in self.stamps}
 
     def have_changed(self) -> bool:
