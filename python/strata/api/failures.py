@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 # Claude Code gives up at once on more than 60.
 RETRY_AFTER_SECONDS = 5
 _CLIENT_CLOSED_REQUEST = 499
+_UNKNOWN_RESPONSE = "previous_response_not_found"
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -24,7 +25,7 @@ _ANTHROPIC_TYPES = {
     404: "not_found_error",
     413: "request_too_large",
     500: "api_error",
-    503: "overloaded_error",
+    529: "overloaded_error",
 }
 _OPENAI_CODES = {
     401: "invalid_api_key",
@@ -37,7 +38,7 @@ _OPENAI_CODES = {
 
 
 class UnknownResponseError(InvalidRequestError):
-    """`previous_response_id` names nothing. Clients that see its code send their history."""
+    """A response or thread to continue is gone. Clients that see its code send their history."""
 
 
 class ClientLeftError(Exception):
@@ -63,8 +64,17 @@ class Failure(Struct, frozen=True):
         return {"error": error}
 
     def for_anthropic(self) -> dict[str, Any]:
-        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": self.message}}
+        kind = _ANTHROPIC_TYPES.get(self.anthropic_status, "invalid_request_error")
+        error: dict[str, Any] = {"type": kind, "message": self.message}
+        if self.code == _UNKNOWN_RESPONSE:
+            error["details"] = {"error_code": "thread_not_found"}
+        return {"type": "error", "error": error}
+
+    @property
+    def anthropic_status(self) -> int:
+        if self.code == _UNKNOWN_RESPONSE:
+            return 404
+        return 529 if self.status == 503 else self.status
 
 
 def failure_of(error: Exception) -> Failure:
@@ -76,11 +86,12 @@ def failure_of(error: Exception) -> Failure:
             )
             return Failure(400, str(error), code="context_length_exceeded", openai_message=words)
         case UnknownResponseError():
-            return Failure(400, str(error), error.param, "previous_response_not_found")
+            return Failure(400, str(error), error.param, _UNKNOWN_RESPONSE)
         case InvalidRequestError():
             return Failure(400, str(error), error.param)
         case OverloadedError():
-            return Failure(503, str(error))
+            # A stream has no status left to send, so pi and opencode retry by these words.
+            return Failure(503, f"service unavailable: {error}")
         case StrataError():
             return Failure(500, str(error))
         case HTTPException():
@@ -106,6 +117,6 @@ def failure_response(http: Request[Any, Any, Any], error: Exception) -> Response
     if failure.status == 503:
         headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
     if http.scope["path"].startswith("/v1/messages") or "anthropic-version" in http.headers:
-        status = 529 if failure.status == 503 else failure.status
+        status = failure.anthropic_status
         return Response(failure.for_anthropic(), status_code=status, headers=headers)
     return Response(failure.for_openai(), status_code=failure.status, headers=headers)
