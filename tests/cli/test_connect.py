@@ -1,18 +1,169 @@
 import json
+import os
+import shlex
 import socket
+import subprocess
+import sys
 import tomllib
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 
+import psutil
 import pytest
 from click.testing import CliRunner
 
-from strata.cli.connect import RECIPES, connect
+from strata.api.failures import failure_of
+from strata.cli import connect as module
+from strata.cli.connect import connect
+from strata.cli.recipes import CLIENTS
+from strata.errors import SHUTTING_DOWN, TOO_MANY_WAITING, OverloadedError
+from tests.support.process import STRATA, environment
+
+ODD_NAME = "a/b 'c' \"d\" $(echo e) `f` \\ {env:HOME} {file:g}\n\t\x1b[1m\x7f é’🦙"
 
 
-def run(*arguments):
-    return CliRunner().invoke(connect, arguments)
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.keys.append(self.headers["x-api-key"])
+        if status := self.server.statuses.pop(0) if self.server.statuses else 200:
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps({"data": [self.server.model]}).encode())
+
+    def log_message(self, *_):
+        """Keep the tests' output clean."""
 
 
-@pytest.mark.parametrize("client", RECIPES)
+@contextmanager
+def listening(name="m", context=65536, statuses=()):
+    """Lists one model, after answering with `statuses`. A status of 0 closes the connection."""
+    with HTTPServer(("127.0.0.1", 0), Handler) as mock:
+        mock.model = {"id": name, "context_length": context}
+        mock.statuses, mock.keys = list(statuses), []
+        yield mock
+
+
+@contextmanager
+def answering(mock):
+    Thread(target=mock.serve_forever, args=[0.01], daemon=True).start()
+    try:
+        yield mock
+    finally:
+        mock.shutdown()
+
+
+def run(*arguments, **options):
+    return CliRunner().invoke(connect, arguments, **options)
+
+
+def printed(client, *arguments, **model):
+    with listening(**model) as mock, answering(mock):
+        return run(client, "--port", str(mock.server_port), *arguments)
+
+
+def variables_of(text):
+    code = "import json, os; print(json.dumps(dict(os.environ)))"
+    command = ["sh", "-c", 'eval "$0" && exec "$@"', text, sys.executable, "-Sc", code]
+    return json.loads(subprocess.check_output(command, env={"CLAUDE_CODE_USE_BEDROCK": "1"}))
+
+
+def pi_settings(result):
+    return json.loads(result.stderr.splitlines()[-1])
+
+
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    monkeypatch.setattr(module, "_PAUSE_SECONDS", 0)
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        yield unheard.getsockname()[1]
+
+
+@pytest.fixture
+def readme_line(tmp_path):
+    """Starts the line, with a stub for Claude Code that prints where it would connect."""
+    stub = tmp_path / "claude"
+    stub.write_text('#!/bin/sh\necho "started for $ANTHROPIC_BASE_URL"\n')
+    stub.chmod(0o755)
+    variables = environment({"PATH": f"{tmp_path}{os.pathsep}{os.defpath}"})
+
+    def start(*arguments):
+        line = f'eval "$({shlex.join([*STRATA, "connect", *map(str, arguments)])})" && claude'
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(["sh", "-c", line], env=variables, text=True, **pipes)
+
+    return start
+
+
+def assert_fails(line, reason):
+    output, errors = line.communicate()
+    assert (line.returncode, output) == (1, "")
+    assert reason in errors
+
+
+def test_the_readme_line_fails_without_a_server(readme_line, closed_port):
+    assert_fails(readme_line("claude", "--port", closed_port), "no server answers")
+
+
+@pytest.mark.parametrize("words", ["", "cloud", "claude --prot 1", "codex --port 99999"])
+def test_the_readme_line_fails_on_a_slip(readme_line, words):
+    assert_fails(readme_line(*words.split()), "Usage:")
+
+
+def test_the_readme_line_waits_for_a_server_that_loads(readme_line):
+    with listening() as mock:
+        line = readme_line("claude", "--port", mock.server_port)
+        assert "Waiting for" in line.stderr.readline()
+        with answering(mock):
+            assert line.communicate()[0] == f"started for http://127.0.0.1:{mock.server_port}\n"
+
+
+def test_the_readme_line_fails_if_the_loading_does(readme_line):
+    with listening() as mock:
+        line = readme_line("claude", "--port", mock.server_port)
+        assert "Waiting for" in line.stderr.readline()
+    assert_fails(line, "no server answers")
+
+
+def test_the_readme_line_fails_if_the_wait_is_ended(readme_line):
+    with listening() as mock:
+        line = readme_line("claude", "--port", mock.server_port)
+        assert "Waiting for" in line.stderr.readline()
+        psutil.Process(line.pid).children(recursive=True)[-1].terminate()
+        assert_fails(line, "Aborted")
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [
+        ({"statuses": [401]}, "give its key with --api-key"),
+        ({"statuses": [302]}, "HTTP 302"),
+        ({"statuses": [0] * 99}, "no server answers"),
+        ({"context": None}, "is not a Strata server"),
+    ],
+)
+def test_a_failure_is_one_line_and_a_command_that_fails(answer, reason):
+    result = printed("claude", **answer)
+    assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (1, "false\n", 1)
+    assert reason in result.stderr
+
+
+def test_a_failure_leaves_a_clients_file_alone(closed_port):
+    result = run("codex", "--port", str(closed_port))
+    assert (result.exit_code, result.stdout) == (1, "")
+
+
+def test_a_restart_and_a_proxys_503_are_waited_for():
+    result = printed("claude", statuses=[0, 503, 503])
+    assert (result.exit_code, result.stderr.count("Waiting for")) == (0, 1)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
 def test_every_client_gets_the_address_key_and_real_context_size(server, client):
     result = run(client, "--url", f"{server.url}/v1/", "--api-key", "sesame")
     assert server.url in result.stdout
@@ -20,29 +171,87 @@ def test_every_client_gets_the_address_key_and_real_context_size(server, client)
     assert str(server.service.context_tokens) in result.output
 
 
-def test_standard_output_is_the_file_alone(server):
-    port = server.url.rpartition(":")[2]
-    assert tomllib.loads(run("codex", "--port", port).stdout)["model"] == server.service.model_name
-    assert json.loads(run("opencode", "--port", port).stdout)["enabled_providers"] == ["strata"]
+def test_a_key_with_spaces_is_one_key():
+    with listening() as mock, answering(mock):
+        run("pi", "--port", str(mock.server_port), env={"STRATA_API_KEY": "correct horse,other"})
+    assert mock.keys == ["correct horse"]
 
 
-def test_pi_can_turn_thinking_off(server):
-    (model,) = json.loads(run("pi", "--url", server.url).stdout)["providers"]["strata"]["models"]
+def test_a_name_is_text_in_every_format():
+    assert variables_of(printed("claude", name=ODD_NAME).stdout)["ANTHROPIC_MODEL"] == ODD_NAME
+    assert tomllib.loads(printed("codex", name=ODD_NAME).stdout)["model"] == ODD_NAME
+    text = printed("opencode", name=ODD_NAME).stdout
+    assert json.loads(text)["model"] == f"strata/{ODD_NAME}"
+    assert "{env:" not in text
+    assert "{file:" not in text
+    result = printed("pi", "--api-key", "!a$b", name=ODD_NAME)
+    provider = json.loads(result.stdout)["providers"]["strata"]
+    assert provider["models"][0]["id"] == pi_settings(result)["defaultModel"] == ODD_NAME
+    assert provider["apiKey"] == "$!a$$b"
+
+
+@pytest.mark.parametrize(("name", "told"), [("m", "m"), ("m-claude-opus-4-6", "strata")])
+def test_every_model_of_claude_codes_is_this_one(name, told):
+    variables = variables_of(printed("claude", name=name).stdout)
+    for family in ("HAIKU", "SONNET", "OPUS", "FABLE"):
+        assert variables[f"ANTHROPIC_DEFAULT_{family}_MODEL"] == told
+    assert variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "65536"
+    assert variables["CLAUDE_CODE_DISABLE_1M_CONTEXT"] == "1"
+    assert variables["CLAUDE_CODE_USE_BEDROCK"] == "0"
+
+
+def test_windows_gets_powershell_unless_it_runs_git_bash(monkeypatch):
+    monkeypatch.setattr("strata.cli.shells.sys", type("sys", (), {"platform": "win32"}))
+    result = printed("claude", name='a"$é')
+    spelt = "".join(f"$([char]::ConvertFromUtf32({code}))" for code in (34, 36, 233))
+    assert f'$env:ANTHROPIC_MODEL = "a{spelt}"' in result.stdout.splitlines()
+    assert "Invoke-Expression" in result.stderr
+    assert printed("claude", statuses=[401]).stdout.startswith("throw ")
+    monkeypatch.setenv("MSYSTEM", "MINGW64")
+    assert printed("claude").stdout.startswith("export ")
+
+
+def test_pi_can_turn_thinking_off():
+    (model,) = json.loads(printed("pi").stdout)["providers"]["strata"]["models"]
     assert model["thinkingLevelMap"] == {"off": "none"}
 
 
-@pytest.mark.parametrize(("client", "warns"), [("claude", True), ("codex", True), ("pi", False)])
-def test_a_context_too_small_for_the_clients_own_prompt_gets_a_warning(server, client, warns):
-    result = run(client, "--url", server.url)
+def compacts_at(client, result, context):
+    """By each client's own rule."""
+    if client == "claude":
+        return context - int(variables_of(result.stdout)["CLAUDE_CODE_MAX_OUTPUT_TOKENS"]) - 13000
+    if client == "codex":
+        return tomllib.loads(result.stdout)["model_auto_compact_token_limit"]
+    if client == "opencode":
+        model = json.loads(result.stdout)["provider"]["strata"]["models"]["m"]
+        return context - model["limit"]["output"]
+    compaction = pi_settings(result)["compaction"]["modelOverrides"]["strata/m"]
+    assert compaction["keepRecentTokens"] < (context - compaction["reserveTokens"]) / 2
+    return context - compaction["reserveTokens"]
+
+
+@pytest.mark.parametrize(
+    ("client", "too_small", "advised", "least"),
+    [
+        ("claude", 32768, 49152, 40960),
+        ("codex", 16384, 32768, 24576),
+        ("opencode", 16384, 32768, 24576),
+        ("pi", 16384, 32768, 20480),
+    ],
+)
+def test_reserves_leave_room_to_work_or_there_is_a_warning(client, too_small, advised, least):
+    result = printed(client, context=too_small)
     assert result.exit_code == 0
-    assert ("the context holds 4096. Start the server with --ctx-size" in result.stderr) == warns
+    assert f"holds {too_small}. Start the server with --ctx-size {advised} " in result.stderr
     assert "Warning" not in result.stdout
+    for context in (least, advised, 65536, 262144):
+        result = printed(client, context=context)
+        assert "Warning" not in result.stderr
+        threshold = compacts_at(client, result, context)
+        assert CLIENTS[client].prompt_tokens + 8192 <= threshold <= context - 4096
 
 
-def test_no_server_is_one_clear_line():
-    with socket.socket() as silent:
-        silent.bind(("127.0.0.1", 0))
-        result = run("claude", "--port", str(silent.getsockname()[1]))
-    assert result.exit_code == 1
-    assert result.stderr.count("\n") == 1
-    assert "no server answers" in result.stderr
+@pytest.mark.parametrize("reason", [SHUTTING_DOWN, TOO_MANY_WAITING, "any other"])
+def test_an_overload_has_the_words_that_agents_retry_on(reason):
+    error = failure_of(OverloadedError(reason)).for_openai()["error"]
+    assert error["message"] == f"service unavailable: {reason}"

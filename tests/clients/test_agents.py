@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from strata.cli.connect import PROMPT_TOKENS
+from strata.cli.recipes import CLIENTS
 from tests.clients import install
 from tests.clients.session import IDLE_TIMEOUT_MS, TOOL_ROUNDS, isolated
 from tests.support.agent import SLACK_TOKENS, call_text
@@ -46,7 +46,7 @@ def test_tool_rounds_read_the_floor(client, tmp_path):
     rounds = session(client, tmp_path)
     assert [len(entry["results"]) for entry in rounds] == list(range(TOOL_ROUNDS + 1))
     assert all("marker" in result for result in rounds[-1]["results"])
-    assert 0.7 < rounds[0]["prompt"] / PROMPT_TOKENS[client] < 1.2
+    assert 0.7 < rounds[0]["prompt"] / CLIENTS[client].prompt_tokens < 1.2
     for entry in rounds[1:]:
         assert entry["read"] <= entry["floor"] + SLACK_TOKENS < rounds[0]["read"]
 

@@ -1,178 +1,28 @@
 """`strata connect`: a client's configuration for the running server."""
 
 import json
-import shlex
-import urllib.error
-import urllib.request
-from collections.abc import Callable
-from dataclasses import dataclass
-from http.client import HTTPException
+import select
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cache
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from typing import Any
+from urllib.parse import urlsplit
 
 import click
 
-_MAX_OUTPUT_TOKENS = 16384
-_TIMEOUT_SECONDS = 10
+from strata.cli.recipes import CLIENTS, Server, Variables
+from strata.cli.shells import SHELLS, default_shell
 
-
-@dataclass(frozen=True)
-class Server:
-    url: str
-    api_key: str
-    model: str
-    context_tokens: int
-    # Of its input: text, and maybe image.
-    modalities: list[str]
-
-    @property
-    def output_tokens(self) -> int:
-        """Clients set this much of the context aside, so it must leave most of a small one."""
-        return min(_MAX_OUTPUT_TOKENS, self.context_tokens // 4)
-
-
-@dataclass(frozen=True)
-class Recipe:
-    # What to do with the configuration.
-    hint: str
-    configuration: str
-
-
-def _exports(**variables: object) -> str:
-    return "\n".join(
-        f"export {name}={shlex.quote(str(value))}" for name, value in variables.items()
-    )
-
-
-def claude(server: Server) -> Recipe:
-    return Recipe(
-        "Run this in your shell, then start claude in any permission mode but auto.",
-        _exports(
-            ANTHROPIC_BASE_URL=server.url,
-            ANTHROPIC_API_KEY=server.api_key,
-            ANTHROPIC_MODEL=server.model,
-            ANTHROPIC_DEFAULT_HAIKU_MODEL=server.model,
-            CLAUDE_CODE_MAX_CONTEXT_TOKENS=server.context_tokens,
-            CLAUDE_CODE_MAX_OUTPUT_TOKENS=server.output_tokens,
-            CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1,
-            DISABLE_TELEMETRY=1,
-            DISABLE_ERROR_REPORTING=1,
-            DISABLE_AUTOUPDATER=1,
-        ),
-    )
-
-
-def codex(server: Server) -> Recipe:
-    def quoted(text: str) -> str:
-        return json.dumps(text, ensure_ascii=False)
-
-    return Recipe(
-        "Save this as ~/.codex/config.toml.",
-        f"""\
-model = {quoted(server.model)}
-model_provider = "strata"
-model_context_window = {server.context_tokens}
-web_search = "disabled"
-check_for_update_on_startup = false
-
-[analytics]
-enabled = false
-
-[feedback]
-enabled = false
-
-[features]
-plugins = false
-apps = false
-
-[model_providers.strata]
-name = "Strata"
-base_url = {quoted(f"{server.url}/v1")}
-wire_api = "responses"
-experimental_bearer_token = {quoted(server.api_key)}""",
-    )
-
-
-def opencode(server: Server) -> Recipe:
-    limit = {"context": server.context_tokens, "output": server.output_tokens}
-    model = {"reasoning": True, "tool_call": True, "limit": limit}
-    if "image" in server.modalities:
-        model |= {
-            "attachment": True,
-            "modalities": {"input": ["text", "image"], "output": ["text"]},
-        }
-    provider = {
-        "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": f"{server.url}/v1", "apiKey": server.api_key},
-        "models": {server.model: model},
-    }
-    configuration = {
-        "model": f"strata/{server.model}",
-        "autoupdate": False,
-        "share": "disabled",
-        "enabled_providers": ["strata"],
-        "provider": {"strata": provider},
-    }
-    return Recipe(
-        "Save this as ~/.config/opencode/opencode.json.", json.dumps(configuration, indent=2)
-    )
-
-
-def pi(server: Server) -> Recipe:
-    model = {
-        "id": server.model,
-        "reasoning": True,
-        # Otherwise pi sends nothing for "off", and the template's default is to think.
-        "thinkingLevelMap": {"off": "none"},
-        "input": server.modalities,
-        "contextWindow": server.context_tokens,
-        "maxTokens": server.output_tokens,
-    }
-    provider = {
-        "baseUrl": f"{server.url}/v1",
-        "api": "openai-completions",
-        "apiKey": server.api_key,
-        "models": [model],
-    }
-    command = shlex.join(["pi", "--provider", "strata", "--model", server.model])
-    return Recipe(
-        f"Save this as ~/.pi/agent/models.json, then run: {command}",
-        json.dumps({"providers": {"strata": provider}}, indent=2),
-    )
-
-
-def open_webui(server: Server) -> Recipe:
-    return Recipe(
-        "Run this in your shell, then: open-webui serve --port 3000\n"
-        "Or enter the URL and key under Admin Settings, Connections. "
-        f"The context holds {server.context_tokens} tokens.",
-        _exports(
-            OPENAI_API_BASE_URL=f"{server.url}/v1",
-            OPENAI_API_KEY=server.api_key,
-            ENABLE_OLLAMA_API="false",
-        ),
-    )
-
-
-RECIPES: dict[str, Callable[[Server], Recipe]] = {
-    "claude": claude,
-    "codex": codex,
-    "opencode": opencode,
-    "pi": pi,
-    "open-webui": open_webui,
-}
-# A first request's instructions and tools, rounded up. `make test-clients` checks these.
-PROMPT_TOKENS = {"claude": 15_000, "codex": 10_000, "opencode": 9_000, "pi": 2_000}
-
-
-def _too_small(client: str, server: Server) -> str | None:
-    own_tokens = PROMPT_TOKENS.get(client, 0)
-    if own_tokens + server.output_tokens <= server.context_tokens:
-        return None
-    roomy = 1 << (2 * own_tokens).bit_length()
-    return (
-        f"{client}'s own prompt takes about {own_tokens} tokens before any work, and it sets "
-        f"{server.output_tokens} aside for a reply, but the context holds {server.context_tokens}. "
-        f"Start the server with --ctx-size {roomy} or more."
-    )
+_CONNECT_TIMEOUT_SECONDS = 10
+# A server that was started just now needs a moment to take its port.
+_ATTEMPTS, _PAUSE_SECONDS = 10, 0.2
+_LOADING_AFTER_SECONDS = 1.0
+_CONTEXT_STEP_TOKENS = 16384
 
 
 def _base_url(url: str | None, host: str, port: int) -> str:
@@ -183,42 +33,126 @@ def _base_url(url: str | None, host: str, port: int) -> str:
     return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
 
 
+def _list_models(url: str, api_key: str) -> bytes:
+    """Directly: a proxy set for the internet cannot reach this server, and would see the key."""
+    say_once = cache(lambda: click.echo(f"Waiting for {url} to load its model.", err=True))
+    address, failures = urlsplit(url), 0
+    kind = {"http": HTTPConnection, "https": HTTPSConnection}[address.scheme]
+    while True:
+        try:
+            with closing(kind(address.netloc, timeout=_CONNECT_TIMEOUT_SECONDS)) as connection:
+                connection.request("GET", f"{address.path}/v1/models", None, {"x-api-key": api_key})
+                # Connections wait on the port for as long as the model downloads and loads.
+                while not select.select([connection.sock], [], [], _LOADING_AFTER_SECONDS)[0]:
+                    say_once()
+                connection.sock.settimeout(None)
+                response = connection.getresponse()
+                body = response.read()
+        except ConnectionError:
+            if (failures := failures + 1) == _ATTEMPTS:
+                raise
+        else:
+            if response.status == HTTPStatus.OK:
+                return body
+            if response.status != HTTPStatus.SERVICE_UNAVAILABLE:
+                advice = "; give its key with --api-key" if response.status == 401 else ""
+                raise click.ClickException(f"{url} answered with HTTP {response.status}{advice}")
+            say_once()
+        time.sleep(_PAUSE_SECONDS)
+
+
 def _ask(url: str, api_key: str) -> Server:
     try:
-        request = urllib.request.Request(f"{url}/v1/models", headers={"x-api-key": api_key})
-        # Directly: a proxy set for the internet cannot reach this server, and would see the key.
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(request, timeout=_TIMEOUT_SECONDS) as response:
-            model = json.load(response)["data"][0]
+        model = json.loads(_list_models(url, api_key))["data"][0]
         modalities = model.get("architecture", {}).get("input_modalities", ["text"])
         return Server(url, api_key, str(model["id"]), int(model["context_length"]), modalities)
-    except urllib.error.HTTPError as error:
-        advice = "; give its key with --api-key" if error.code == 401 else ""
-        raise click.ClickException(f"{url} answered {error.code} {error.reason}{advice}") from None
-    except OSError:
+    except ConnectionError:
         raise click.ClickException(f"no server answers at {url}; run `strata serve`") from None
+    except OSError as error:
+        raise click.ClickException(f"cannot reach {url}: {error.strerror or error}") from None
     except (HTTPException, AttributeError, LookupError, TypeError, ValueError):
         raise click.ClickException(f"{url} is not a Strata server") from None
 
 
-@click.command()
-@click.argument("client", type=click.Choice(list(RECIPES)))
+def _warn_of_a_small_context(name: str, server: Server) -> None:
+    least_tokens = CLIENTS[name].least_context_tokens
+    if server.context_tokens < least_tokens:
+        click.echo(
+            f"Warning: {name} will compact again and again. Its own prompt and its least reserves "
+            f"leave too little room, since the context holds {server.context_tokens}. "
+            "Start the server with --ctx-size "
+            f"{least_tokens + -least_tokens % _CONTEXT_STEP_TOKENS} or more.",
+            err=True,
+        )
+
+
+@contextmanager
+def _failing_the_shell(ctx: click.Context) -> Iterator[None]:
+    """Or `eval "$(strata connect claude)" && claude` would start it against the cloud."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except click.exceptions.Exit:
+        raise
+    except BaseException:
+        # A terminal evaluates nothing, and a client's own file must not get a stray line.
+        is_file = ctx.params.get("client") in ("codex", "opencode", "pi") and sys.stdout.seekable()
+        if not (is_file or sys.stdout.isatty()):
+            shell = SHELLS.get(ctx.params.get("shell", ""), SHELLS[default_shell()])
+            click.echo(shell.failure.encode())
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+class _Connect(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _failing_the_shell(ctx):
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _failing_the_shell(ctx):
+            return super().invoke(ctx)
+
+
+@click.command(cls=_Connect)
+@click.argument("client", type=click.Choice(list(CLIENTS)), is_eager=True)
 @click.option("--url", help="Where clients reach the server, instead of --host and --port.")
 @click.option("--host", envvar="STRATA_HOST", default="127.0.0.1", help="The server's address.")
-@click.option("--port", envvar="STRATA_PORT", default=8080, help="The server's port.")
 @click.option(
-    "--api-key", envvar="STRATA_API_KEY", multiple=True, help="A key, if the server has any."
+    "--port",
+    envvar="STRATA_PORT",
+    type=click.IntRange(1, 65535),
+    default=8080,
+    help="The server's port.",
 )
-def connect(client: str, url: str | None, host: str, port: int, api_key: tuple[str, ...]) -> None:
-    """Print a client's configuration for the running server.
+@click.option(
+    "--api-key", envvar="STRATA_API_KEY", default="", help="A key, if the server has any."
+)
+@click.option(
+    "--shell",
+    type=click.Choice(list(SHELLS)),
+    default=default_shell,
+    is_eager=True,
+    help="The shell that will set the variables. On Windows the default is powershell.",
+)
+def connect(client: str, url: str | None, host: str, port: int, api_key: str, shell: str) -> None:
+    """Print a client's configuration for the running server, once that has loaded its model.
 
     The configuration goes to standard output, and what to do with it to standard error.
     """
     # Clients insist on some key, even where the server has none.
-    key = api_key[0].split(",")[0] if api_key else "local"
+    key = api_key.split(",")[0].strip() or "local"
+    if not (key.isascii() and key.isprintable()):
+        raise click.BadParameter("it must be printable ASCII", param_hint="--api-key")
     server = _ask(_base_url(url, host, port), key)
-    if warning := _too_small(client, server):
-        click.echo(f"Warning: {warning}", err=True)
-    recipe = RECIPES[client](server)
-    click.echo(recipe.hint, err=True)
-    click.echo(recipe.configuration)
+    _warn_of_a_small_context(client, server)
+    recipe = CLIENTS[client].configuration(server)
+    if isinstance(recipe, Variables):
+        usage = SHELLS[shell].usage.format(f"strata connect {client}", recipe.command)
+        hint, text = f"These are for {shell}, as in: {usage}", SHELLS[shell].exports(recipe.values)
+    else:
+        hint, text = f"Save this as {recipe.path}.", recipe.text
+    click.echo(f"{hint}\n{recipe.note}".strip(), err=True)
+    # As bytes, which get no carriage returns on Windows.
+    click.echo(text.encode())
