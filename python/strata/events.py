@@ -94,6 +94,16 @@ class BrokenCall(Struct, frozen=True):
     tool: str | None = None
 
 
+class Unenforced(Struct, frozen=True):
+    """A keyword that the reply was not held to."""
+
+    # The name of the tool, or of the answer's format.
+    schema: str
+    # A JSON pointer into that schema.
+    path: str
+    reason: str
+
+
 class Report(Struct, frozen=True, omit_defaults=True):
     """How a request was served: `prompt_tokens = cached_tokens + new_tokens + reread_tokens`.
 
@@ -111,6 +121,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     # Of the reply, once it has ended.
     repairs: tuple[Repair, ...] = ()
     broken_calls: tuple[BrokenCall, ...] = ()
+    unenforced: tuple[Unenforced, ...] = ()
 
     @property
     def read_tokens(self) -> int:

@@ -15,6 +15,7 @@ from PIL import Image
 from tests.support import scripted_projector
 from tests.support.assets import CACHE, once, scripted
 from tests.support.cold import ColdModel
+from tests.support.replies import every_logprob
 from tests.support.scripted_projector import KINDS, MARKERS, write_projector
 
 
@@ -75,7 +76,7 @@ class ColdVisionModel(ColdModel):
         assert not pictures
         ids = choice["token_ids"]
         self._read_text([last, *ids[:-1]], position, wants_logits=True)
-        served = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+        served = [entry["logprob"] for entry in every_logprob(choice)]
         return np.abs(
             [self._logprob(row, id) for row, id in enumerate(ids)] - np.array(served)
         ).max()

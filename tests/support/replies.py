@@ -18,6 +18,12 @@ from strata.tokens import Step
 END = 256
 
 
+def every_logprob(choice):
+    """A chat choice's entries for all the tokens of its reply, in their order."""
+    entries = [entry for listed in choice["logprobs"].values() for entry in listed or ()]
+    return sorted(entries, key=lambda entry: entry.get("index", 0))
+
+
 class ByteVocabulary:
     fingerprint, bos_text, eos_text, leading_token = b"bytes", "", "<|eos|>", None
     end_tokens = frozenset({END})

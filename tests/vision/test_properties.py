@@ -90,7 +90,7 @@ def test_an_image_longer_than_a_segment_is_restored(memory, tmp_path):
     large = noise(0, 768, 704)
     for question in ("One?", "Two?"):
         with serve(
-            model, **projector, cache_dir=tmp_path, cache_disk_mib=64, ctx_size=2300
+            model, **projector, cache_dir=tmp_path, cache_disk_mib=64, ctx_size=4400
         ) as server:
             reply = ask(server, [[large], "Seen.", [question]])
     assert reply["timings"]["cache_n"] > 48 * 44

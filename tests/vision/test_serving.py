@@ -89,7 +89,7 @@ def test_a_round_decodes_encodes_and_reads_only_its_new_image(
         assert (cells_of(server), len(encodings), len(decodings)) == (
             CELLS * number,
             number,
-            2 * number,
+            number,
         )
         read = last.report.prompt_tokens - last.report.cached_tokens
         assert CELLS < read <= floor_of(server, last.prompt_ids.tolist()) + SLACK_TOKENS
@@ -173,14 +173,28 @@ def test_an_odd_shape_is_served(server, size):
     assert cells_of(server) or "omitted" in server.text_of(server.last.prompt_ids.tolist())
 
 
-def test_past_a_limit_nothing_is_decoded(server, monkeypatch):
-    decodings = counted(monkeypatch, pixels, "decode")
-    small, huge = part(noise(next(SEEDS))), part(Image.new("1", (9000, 9000)))
-    for content, limit in (([small, huge], "pixels"), ([small] * (MAX_IMAGES + 1), "more images")):
-        response = chat(server, *content)
-        assert response.status_code == 400 and limit in response.text
+def test_no_size_of_image_ends_a_conversation(server):
+    assert chat(server, part(Image.new("1", (640, 36_000)))).is_success
+    assert 0 < cells_of(server) <= server.service.context_tokens // 2
+    assert chat(server, part(b"P4 17000 17000 ")).is_success
+    assert "[image omitted: it has over" in server.text_of(server.last.prompt_ids.tolist())
+
+
+def test_past_the_limit_nothing_is_decoded(server, monkeypatch):
+    decodings, small = counted(monkeypatch, pixels, "decode"), part(noise(next(SEEDS)))
+    response = chat(server, *[small] * (MAX_IMAGES + 1))
+    assert response.status_code == 400 and "more images" in response.text
     assert not decodings
     assert "context_length_exceeded" in chat(server, *[small] * MAX_IMAGES).text
+
+
+def test_files_are_unpacked_one_at_a_time(server, monkeypatch):
+    decode, lock, held = pixels.decode, server.service._image_cache.decoding, []
+    monkeypatch.setattr(pixels, "decode", lambda text: held.append(lock.locked()) or decode(text))
+    picture = part(noise(next(SEEDS)))
+    with ThreadPoolExecutor() as pool:
+        assert all(pool.map(lambda _: chat(server, picture).is_success, range(2)))
+    assert held and all(held)
 
 
 def test_the_body_has_room_for_many_images(server):
@@ -246,10 +260,11 @@ def test_the_projector_counts_when_the_model_is_fitted():
     assert added > projector["mmproj"].stat().st_size
 
 
-def test_a_slice_that_is_too_long_for_one_piece_gets_a_note(server, monkeypatch, caplog):
+def test_a_slice_that_is_too_long_for_one_batch_is_scaled_down(server, monkeypatch):
     monkeypatch.setattr(server.service.engine.projector, "most_cells", CELLS - 1)
+    assert chat(server, part(noise(next(SEEDS)))).is_success and 0 < cells_of(server) < CELLS
+    monkeypatch.setattr(server.service.engine.projector, "most_cells", 1)
     assert chat(server, part(noise(next(SEEDS)))).is_success and not cells_of(server)
-    assert f"needs -ub {CELLS}" in caplog.text
 
 
 def test_stored_text_cannot_spell_an_image():

@@ -15,6 +15,7 @@ from strata.events import (
     Repair,
     StopReason,
     TextDelta,
+    Unenforced,
 )
 from strata.request import Request, ToolCall
 
@@ -46,6 +47,7 @@ class Sampled:
     whole: bool
     repairs: tuple[Repair, ...] = ()
     broken_calls: tuple[BrokenCall, ...] = ()
+    unenforced: tuple[Unenforced, ...] = ()
 
 
 class Output:

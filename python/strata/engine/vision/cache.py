@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count, product
+from math import ceil
 
 import numpy as np
 from cachetools import LRUCache
@@ -22,10 +24,13 @@ from strata.tokens import Tokens, Vocabulary
 log = logging.getLogger(__name__)
 
 _IDS_BYTES = 32 * MIB
-# An image is read again where the text before it has changed, but need not be encoded again.
+# An image is prefilled again where the text before it has changed, but need not be encoded again.
 _ROWS_BYTES = 256 * MIB
+# Pixels wait here between a request's preparation and its turn in the engine.
+_PIXELS_BYTES = 128 * MIB
 # Decoding an image counts as tokenizing so many characters, which puts it in the slow lane.
 _DECODING_CHARS = 200_001
+_HALVINGS = range(8)
 
 # Encoded slices, by their image and their number in it.
 Parts = dict[tuple[ImageKey, int], Embedded]
@@ -34,11 +39,20 @@ Parts = dict[tuple[ImageKey, int], Embedded]
 class ImageCache:
     """One for the server. Each entry belongs to one scope."""
 
-    def __init__(self, projector: Projector, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, projector: Projector, vocabulary: Vocabulary, context_tokens: int = 2**31
+    ) -> None:
         self.projector, self.vocabulary = projector, vocabulary
+        # An image that filled the context would end its conversation.
+        self.max_image_tokens = context_tokens // 2
         self.lock = threading.Lock()
+        # Held while a file is unpacked, which may take hundreds of megabytes.
+        self.decoding = threading.Lock()
         self.ids: LRUCache[tuple[bytes, str], Tokens] = LRUCache(
             _IDS_BYTES, lambda ids: ids.nbytes + 512
+        )
+        self.pixels: LRUCache[tuple[bytes, str], pixels.Pixels] = LRUCache(
+            _PIXELS_BYTES, lambda image: image.nbytes + 512
         )
         self.rows: LRUCache[tuple[bytes, ImageKey, int], Embedded] = LRUCache(
             _ROWS_BYTES, lambda part: part.rows.nbytes
@@ -57,24 +71,19 @@ class RequestImages:
         return self.cache.projector.fingerprint
 
     def check_sizes(self, digests: Iterable[str]) -> None:
-        """Before any of them is decoded."""
-        for digest in digests:
-            if self._known_ids(digest) is None:
-                pace()
-                with suppress(pixels.DamagedImageError):
-                    pixels.check_size(self.files[digest])
+        """No size is refused."""
 
     def ids(self, digest: str) -> Tokens:
         """With the model's markers around it; or those of a note, if it cannot be shown."""
-        if (ids := self._known_ids(digest)) is None:
+        with self.cache.lock:
+            ids = self.cache.ids.get((self.scope, digest))
+        if ids is None:
             pace(_DECODING_CHARS)
             try:
-                ids = self._lay_out(digest)
-            except (pixels.DamagedImageError, EngineError) as error:
-                log.warning("a note stands in for an image: %s", error)
-                note = (
-                    "\n\n[image omitted: it is damaged, or its format or shape cannot be read]\n\n"
-                )
+                ids = self._fitted(digest)
+            except pixels.UnusableImageError as error:
+                log.warning("a note stands in for an image: %s", error.__cause__ or error)
+                note = f"\n\n[image omitted: {error}]\n\n"
                 ids = self.cache.vocabulary.tokenize(note, mid_text=True)
             with self.cache.lock:
                 self.cache.ids[self.scope, digest] = ids
@@ -88,9 +97,12 @@ class RequestImages:
     def encode(self, ids: Tokens, is_wanted: Callable[[], bool]) -> Parts:
         """That slice and the rest of its image. It takes seconds."""
         (key, first), parts = slice_named_by(ids), {}
-        if key not in self._digests:
+        if key not in self._sources:
             raise EngineError("the prompt has an image that the request lacks")
-        image = pixels.decode(self.files[self._digests[key]])
+        digest, halvings = self._sources[key]
+        image = pixels.halved(self._pixels(digest), halvings)
+        with self.cache.lock:
+            self.cache.pixels.pop((self.scope, digest), None)
         for number, part in enumerate(self.cache.projector.encode(image, first), first):
             parts[key, number] = part
             with self.cache.lock, suppress(ValueError):
@@ -100,26 +112,52 @@ class RequestImages:
         return parts
 
     @cached_property
-    def _digests(self) -> dict[ImageKey, str]:
-        return {key_of(digest, self.fingerprint): digest for digest in self.files}
+    def _sources(self) -> dict[ImageKey, tuple[str, int]]:
+        return {self._key(*source): source for source in product(self.files, _HALVINGS)}
 
-    def _known_ids(self, digest: str) -> Tokens | None:
-        with self.cache.lock:
-            return self.cache.ids.get((self.scope, digest))
+    def _key(self, digest: str, halvings: int) -> ImageKey:
+        """It tells the scale, so that recorded ids keep their meaning under other settings."""
+        return key_of(digest + "/" * halvings, self.fingerprint)
 
-    def _lay_out(self, digest: str) -> Tokens:
+    def _pixels(self, digest: str) -> pixels.Pixels:
+        cache, name = self.cache, (self.scope, digest)
+        with cache.decoding:
+            with cache.lock:
+                image = cache.pixels.get(name)
+            if image is None:
+                image = pixels.decode(self.files[digest])
+                with cache.lock:
+                    cache.pixels[name] = image
+        return image
+
+    def _fitted(self, digest: str) -> Tokens:
+        """At the largest scale that the model can take."""
         # All of it is decoded, since only that shows damage.
-        height, width, _ = pixels.decode(self.files[digest]).shape
-        key, parts, slices = key_of(digest, self.fingerprint), [], 0
-        for part in self.cache.projector.layout(width, height):
-            if not isinstance(part, SliceSize):
-                parts.append(part)
-            elif part.cells < LEAST_CELLS:
-                raise pixels.DamagedImageError("it is too small; see --image-min-tokens")
-            elif part.cells > (self.cache.projector.most_cells or part.cells):
-                # mtmd gives a thin image more than its own limit.
-                raise pixels.DamagedImageError(f"its shape needs -ub {part.cells} or more")
-            else:
-                parts.append(slice_ids(key, slices, part.cells, part.positions))
-                slices += 1
-        return np.concatenate(parts)
+        height, width, _ = self._pixels(digest).shape
+        projector, error = self.cache.projector, None
+        for halvings in _HALVINGS:
+            try:
+                parts = projector.layout(ceil(width / 2**halvings), ceil(height / 2**halvings))
+            except EngineError as refusal:
+                error = refusal
+                continue
+            cells = [part.cells for part in parts if isinstance(part, SliceSize)]
+            if min(cells) < LEAST_CELLS:
+                raise pixels.UnusableImageError("it is too small; see --image-min-tokens")
+            # mtmd gives a thin image more cells than its own limit.
+            fits_a_batch = max(cells) <= (projector.most_cells or max(cells))
+            if fits_a_batch and sum(cells) <= self.cache.max_image_tokens:
+                return _ids_of(parts, self._key(digest, halvings))
+        raise pixels.UnusableImageError("it needs a larger --ctx-size or -ub") from error
+
+
+def _ids_of(parts: list[Tokens | SliceSize], key: ImageKey) -> Tokens:
+    numbers = count()
+    return np.concatenate(
+        [
+            slice_ids(key, next(numbers), part.cells, part.positions)
+            if isinstance(part, SliceSize)
+            else part
+            for part in parts
+        ]
+    )
