@@ -107,6 +107,45 @@ def test_damaged_state_of_the_head_costs_no_read(start, guessing, monkeypatch, c
     assert "the draft head starts afresh" in caplog.text
 
 
+@pytest.mark.parametrize("memory", ["hybrid+head", "experts+head", "glm+head"])
+def test_each_drafted_token_has_the_logits_of_a_step_by_step_run(start, memory, monkeypatch):
+    """Two sequences at once, each with a backlog. The reference takes one token a batch."""
+    memory, texts = start(memory, **FIXED).engine.memory, {0: words(9, 1), 1: words(6, 2)}
+    head, steps, decode = memory.head, [], Context.decode
+
+    def watched(context, spans):
+        rows = decode(context, spans)
+        if context is head.context and rows[-1] is not None:
+            steps.append([row.copy() for row in rows])
+        return rows
+
+    memory.evaluate([Span(id, 0, text[:-1], True) for id, text in texts.items()])
+    with monkeypatch.context() as patched:
+        patched.setattr(Context, "decode", watched)
+        drafts = head.draft({id: int(text[-1]) for id, text in texts.items()}, 3)
+    for id, text in texts.items():
+        memory.truncate(id, 0)
+        hidden = np.zeros((1, head.weights.hidden_width), np.float32)
+        for at, token in enumerate([*text, *drafts[id][:2]]):
+            tokens = np.array([token], np.int32)
+            [row] = head.context.decode([Span(id, at, tokens, True, hidden)])
+            if (step := at - len(text) + 1) < 0:
+                memory.context.decode([Span(id, at, tokens, True)])
+                hidden = memory.context.hidden_rows(0, 1).copy()
+            else:
+                assert np.abs(row - steps[step][id]).max() < ROUNDING
+                assert row.argmax() == drafts[id][step]
+                hidden = head.context.hidden_rows(0, 1).copy()
+
+
+def test_the_backlog_keeps_no_batch_of_rows_alive(start):
+    memory = start("hybrid+head", **FIXED).engine.memory
+    memory.evaluate([Span(0, 0, words(200, 1), True)])
+    memory.head.catch_up(0)
+    [row] = memory.head._backlogs[0].rows
+    assert row.base is None
+
+
 def test_another_heads_state_is_left_out():
     model, head = np.arange(50, dtype=np.uint8), np.ones(7, np.uint8)
     blob = np.concatenate([model, head_state.head_trailer(head, b"a" * 16)])

@@ -66,7 +66,8 @@ class Head:
         for sequence in {span.sequence for span in spans}:
             if len(self._backlogs[sequence].tokens) >= self.context.options.computed_tokens:
                 self.catch_up(sequence)
-        rows = iter(hidden.copy())
+        # Each is copied alone, since a view would keep its whole batch alive.
+        rows = map(np.copy, hidden)
         for span in spans:
             backlog = self._backlog_at(span.sequence, span.start)
             backlog.tokens += span.tokens.tolist()
@@ -101,29 +102,27 @@ class Head:
         return drafts
 
     def _extend(self, drafts: dict[int, list[int]], newest: Mapping[int, int], depth: int) -> None:
-        if (
-            sum(len(self._backlogs[id].tokens) + 1 for id in newest)
-            > self.context.options.batch_tokens
-        ):
+        # The backlog goes first, in a batch of its own. Architectures differ in whether a head's
+        # hidden rows are those of all tokens or only of those with logits; so all must have them.
+        behind = {id: len(self._backlogs[id].tokens) for id in newest}
+        if sum(behind.values()) > self.context.options.batch_tokens:
             for sequence in newest:
                 self.catch_up(sequence)
+        elif spans := [self._take(id, count) for id, count in behind.items() if count]:
+            self.context.decode(spans)
         spans = []
         for sequence, token in newest.items():
-            known = self._take(sequence, len(self._backlogs[sequence].tokens))
-            assert known.states is not None
-            states = np.vstack([known.states, self._backlogs[sequence].rows[-1]])
-            spans.append(Span(sequence, known.start, np.append(known.tokens, token), True, states))
+            backlog = self._backlogs[sequence]
+            self._bridge(sequence, backlog.end)
+            spans.append(_step(sequence, backlog.end, token, backlog.rows[-1]))
         for _ in range(depth):
-            index, following = -1, []
-            for span, logits in zip(spans, self.context.decode(spans), strict=True):
+            following = []
+            rows = zip(spans, self.context.decode(spans), strict=True)
+            for index, (span, logits) in enumerate(rows):
                 assert logits is not None
-                index += len(span.tokens)
                 drafts[span.sequence].append(token := int(logits.argmax()))
-                state = self.context.hidden_rows(index, 1).copy()
-                position = span.start + len(span.tokens)
-                following.append(
-                    Span(span.sequence, position, np.array([token], np.int32), True, state)
-                )
+                [state] = self.context.hidden_rows(index, 1).copy()
+                following.append(_step(span.sequence, span.start + 1, token, state))
             spans = following
 
     def truncate(self, sequence: int, position: int) -> None:
@@ -207,3 +206,7 @@ class Head:
                 backlog = self._backlogs[sequence]
                 self.context.remove(sequence)
                 self._backlogs[sequence] = _Backlog(backlog.rows[-1:], backlog.end)
+
+
+def _step(sequence: int, position: int, token: int, state: Hidden) -> Span:
+    return Span(sequence, position, np.array([token], np.int32), True, state[np.newaxis])
