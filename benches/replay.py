@@ -13,8 +13,8 @@ import numpy as np
 
 from benches.recorded import Round, read_messages, rounds
 from strata._core import Drafter
-from strata.engine.drafts.costs import Curve
-from strata.engine.drafts.lengths import Offer, choose_lengths
+from strata.engine.drafts.costs import GPU, Curve
+from strata.engine.drafts.lengths import LengthRule, Offer, SteadySize
 from strata.engine.drafts.sources import GENERATION_TOKENS
 from strata.errors import StrataError
 from strata.llama import load_vocabulary
@@ -32,34 +32,44 @@ class Tally:
 
     tokens: int = 0
     passes: int = 0
+    # The passes whose shape was not that of the pass before.
+    changes: int = 0
     cost: float = 0.0
+    # Without drafts.
+    plain_cost: float = 0.0
     drafted: int = 0
     accepted: int = 0
 
 
-def replay(conversation: Sequence[Round], curve: Curve, *, replays: bool) -> Tally:
+def replay(
+    conversation: Sequence[Round], curve: Curve, change_cost: float, *, replays: bool
+) -> Tally:
     drafter, tally, most = Drafter(GENERATION_TOKENS), Tally(), len(curve) - 1
     tokens = np.concatenate([part for one in conversation for part in (one.read, one.reply[:-1])])
-    start = 0
+    rule, start = LengthRule(replays=replays), 0
     for one in conversation:
         start += len(one.read)
-        written = drafter.begin(tokens[:start], tokens[:0], False)
+        written, steady = drafter.begin(tokens[:start], tokens[:0], False), SteadySize()
         drafter.extend(written, one.reply[:1])
         position = pending = 1
         while position < len(one.reply):
             proposed, chances = drafter.propose(written, (), most)
-            [length] = choose_lengths([Offer(chances, pending)], curve, most, replays=replays)
+            last_size, offer = steady.size, Offer(chances, most, pending)
+            choices = rule.choices([offer], curve, most, last_size or 0)
+            size, [length], *_ = steady.choose(list(choices), change_cost)
             accepted = common_prefix(np.array(proposed[:length]), one.reply[position:-1])
             drafter.extend(written, one.reply[position : position + accepted + 1])
             position += accepted + 1
             tally.passes += 1
-            tally.cost += curve[pending - 1 + length]
+            tally.changes += size != last_size
+            tally.cost += curve[size] + change_cost * (size != last_size)
             tally.drafted += length
             tally.accepted += accepted
             pending = pending + accepted + 1 if replays and accepted < length else 1
         if pending > 1:
-            tally.cost += curve[pending - 2]
+            tally.cost += curve[pending - 2] + change_cost
         tally.tokens += len(one.reply) - 1
+        tally.plain_cost += len(one.reply) - 1 + change_cost
         start += len(one.reply) - 1
         drafter.keep(written, tokens[:start])
     return tally
@@ -78,7 +88,7 @@ def _curve(cost: str, most: int) -> Curve:
             raise ValueError
     except ValueError:
         raise click.BadParameter(f"{cost!r} is no cost", param_hint="--cost") from None
-    return curve
+    return curve.tolist()
 
 
 @click.command(context_settings={"show_default": True})
@@ -89,6 +99,12 @@ def _curve(cost: str, most: int) -> Curve:
     default=("0", "0.03", "0.2"),
     help="Of an extra token, in passes; or of whole batches, as in 2:1.7,4:1.5,32:7. Repeatable.",
 )
+@click.option(
+    "--change-cost",
+    type=click.FloatRange(0),
+    default=GPU.change_cost,
+    help="Of a change of shape, in passes.",
+)
 @click.option("--hybrid", is_flag=True, help="Evaluate again what was right in a wrong draft.")
 @click.option("--vocabulary", type=FILE, help="A GGUF file.  [default: Qwen3.5's]")
 @click.option("--template", type=FILE, help="A chat template.  [default: Qwen3.5's]")
@@ -98,6 +114,7 @@ def _curve(cost: str, most: int) -> Curve:
 def main(
     file: Path,
     cost: tuple[str, ...],
+    change_cost: float,
     hybrid: bool,
     vocabulary: Path | None,
     template: Path | None,
@@ -120,10 +137,11 @@ def main(
     read = sum(len(one.read) for one in conversation)
     click.echo(f"{len(conversation):,} replies: {written:,} tokens written, {read:,} read")
     for name, curve in curves.items():
-        tally = replay(conversation, curve, replays=hybrid)
+        tally = replay(conversation, curve, change_cost, replays=hybrid)
         click.echo(
             f"cost {name}: {tally.tokens / tally.passes:.2f} tokens a pass, "
-            f"speed-up {tally.tokens / tally.cost:.2f}, "
+            f"speed-up {tally.plain_cost / tally.cost:.2f}, "
+            f"{1 - tally.changes / tally.passes:.1%} of passes with the shape before, "
             f"{tally.accepted:,} of {tally.drafted:,} drafted tokens accepted"
         )
 

@@ -1,14 +1,23 @@
 """Taking drafts back, on each kind of memory."""
 
+from itertools import pairwise
+
+import numpy as np
 import pytest
 
 from strata.engine.drafts import sources
 from strata.engine.setup import options
 from strata.engine.state.memory import Memory
+from strata.llama.context import Context
 from strata.tokens import Step
 from tests.engine.rig import MEMORIES, join, words
 from tests.engine.test_properties import what_follows
-from tests.support.drafts import dictate_drafts, evaluate_every_proposal
+from tests.support.drafts import (
+    as_on_a_gpu,
+    dictate_drafts,
+    dictate_proposals,
+    evaluate_every_proposal,
+)
 
 every_memory = pytest.mark.parametrize("memory", MEMORIES)
 
@@ -73,6 +82,44 @@ def test_replies_that_outgrow_the_context_are_preempted_and_resumed(start, memor
     rig.assert_exact(*clients)
 
 
+@pytest.mark.parametrize("memory", [*MEMORIES, "hybrid+head"])
+@pytest.mark.parametrize("replies", [1, 3])
+def test_with_a_gpus_costs_padded_batches_keep_their_shape(start, memory, replies, monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    rig = start(memory, spec_type="auto")
+    dictate_proposals(monkeypatch, what_follows, wrong_share=0.15)
+    with rig.together():
+        clients = [rig.submit(words(20, n), words(120, n + 5)) for n in range(replies)]
+    rig.assert_exact(*clients)
+    assert all(client.accepted_tokens > 30 for client in clients)
+    shapes = [(len(sizes), sum(sizes)) for sizes in rig.batches if len(sizes) == replies]
+    assert sum(a == b for a, b in pairwise(shapes)) >= 0.8 * len(shapes)
+
+
+@pytest.mark.parametrize("memory", ["hybrid", "sliding"])
+def test_a_reply_beside_a_long_prefill_keeps_its_drafts(start, memory, monkeypatch):
+    rig = start(memory, spec_type="auto", batch_size=256)
+    dictate_drafts(monkeypatch, what_follows, wrong_share=0.1)
+    with rig.together():
+        reply, long = rig.submit(words(20, 1), words(30, 2)), rig.submit(words(1500, 3))
+    rig.assert_exact(reply, long)
+    # The reply has ended while the prefill went on, and that in fewer passes than it has tokens.
+    assert rig.batches[-3:-1] == [[256], [256]] and len(rig.batches) < 36
+    assert reply.accepted_tokens > 12
+
+
+def test_a_batch_is_bounded_in_time(start, monkeypatch):
+    rig, process = start("attention"), Context._process
+
+    def at_ten_tokens_a_second(context):
+        process(context)
+        context.last_seconds = sum(rig.batches[-1]) / 10
+
+    monkeypatch.setattr(Context, "_process", at_ten_tokens_a_second)
+    rig.assert_exact(rig.ask(words(704, 1)))
+    assert rig.batches == [[512], [64], [64], [64]]
+
+
 def test_no_draft_is_longer_than_allowed_or_passes_the_replys_limit(start, monkeypatch):
     rig = start("attention", spec_type="auto", spec_draft_n_max=3)
     evaluate_every_proposal(monkeypatch)
@@ -84,7 +131,8 @@ def test_no_draft_is_longer_than_allowed_or_passes_the_replys_limit(start, monke
 def test_drafts_come_from_the_scopes_own_text_alone(start, monkeypatch):
     rig = start("attention", spec_type="auto")
     evaluate_every_proposal(monkeypatch)
-    secret, one_off = words(40, 1), words(40, 2)
+    # No token comes twice, so that a reply has nothing of its own to copy.
+    secret, one_off = np.arange(500, 540), np.arange(600, 640)
     write(rig, words(20, 3), secret)
     write(rig, words(20, 3), one_off, save_state=False)
     assert write(rig, words(20, 4), secret, scope=b"b" * 16).drafted_tokens == 0

@@ -2,12 +2,10 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 
-from strata.engine.drafts.acceptance import StepCost
-from strata.engine.drafts.costs import LearnedCurve, PassCosts
 from strata.engine.drafts.head import Head
 from strata.engine.setup import head_file
 from strata.engine.setup.fit import fitted
@@ -17,6 +15,7 @@ from strata.system import machine
 from tests.support.agent import WRITE_FILE
 from tests.support.assets import scripted
 from tests.support.cold import TOLERANCE, WITH_IDS, ColdModel
+from tests.support.drafts import as_on_a_gpu
 from tests.support.images import ColdVisionModel, counted, noise, part, seeing
 from tests.support.protocols import CHAT, user
 from tests.support.server import serve
@@ -68,14 +67,17 @@ def test_it_drafts_after_an_image(caplog):
     assert reply["timings"]["draft_n_accepted"] > 20 and "draft head" not in caplog.text
 
 
-@contextmanager
-def on_a_made_up_machine(monkeypatch, step_cost):
-    """With the costs of a GPU, whatever the clock says."""
-    monkeypatch.setattr(LearnedCurve, "note", lambda *_: None)
-    monkeypatch.setattr(StepCost, "note", lambda self, _: setattr(self, "value", step_cost))
-    with serve(scripted(head="inside"), spec_type="auto") as server:
-        server.service.engine._scheduler._passes._planner._costs = PassCosts(63, on_gpu=True)
-        yield server
+def on_a_made_up_machine(monkeypatch, step_cost, **shape):
+    as_on_a_gpu(monkeypatch, step_cost)
+    return serve(scripted(head="inside", **shape), spec_type="auto")
+
+
+def test_with_a_head_most_passes_reuse_the_graph_of_the_one_before(monkeypatch):
+    with on_a_made_up_machine(monkeypatch, step_cost=0.05, think_tokens=150) as server:
+        timings = chat(server)["timings"]
+        clock = server.service.engine._scheduler._passes.clock
+    assert timings["draft_n_accepted"] > 0.3 * timings["predicted_n"]
+    assert clock.reused_passes >= 0.8 * clock.passes
 
 
 def test_auto_takes_the_head_for_new_text_and_a_long_match_for_a_copy(monkeypatch):
@@ -115,7 +117,7 @@ def test_a_head_that_cannot_be_used_gets_one_line(model, settings, reason, caplo
 
 
 def test_auto_leaves_out_a_head_that_does_not_fit(monkeypatch, caplog):
-    settings = Settings(model=scripted(head="inside"), ctx_size=4096)
+    settings = Settings(model=scripted(head="inside", vocabulary="starcoder"), ctx_size=4096)
     needed = choose(shape_of(settings, settings), settings, free_memory_of([], settings)).usage[
         "CPU"
     ]

@@ -8,11 +8,11 @@ import numpy as np
 from strata.engine.slot import Slot
 from strata.llama.batch import Embedded, ImageSpan, Span
 
-# With flash attention a CPU reads a shorter batch at half the speed.
+# With flash attention a CPU prefills a shorter batch at half the speed.
 _FAST_BATCH_TOKENS = 64
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Chunk:
     slot: Slot
     end: int
@@ -20,23 +20,28 @@ class Chunk:
     draft: Sequence[int] = ()
     # Set if it is cells of an image.
     part: Embedded | None = None
+    # The tokens before `end` get a row each too, though only the last is used.
+    has_all_rows: bool = False
 
     @property
     def tokens(self) -> int:
         return self.end - self.slot.position + len(self.draft)
 
+    @property
+    def is_decode(self) -> bool:
+        """Whether it takes a reply to its next sample."""
+        return self.slot.job.is_replying and self.end == len(self.slot.job.tokens)
+
     def spans(self) -> list[Span]:
-        slot, job = self.slot, self.slot.job
+        job, id, position = self.slot.job, self.slot.sequence.id, self.slot.position
         wants_logits = self.end == len(job.tokens) and not job.read_ahead
-        id = slot.sequence.id
-        tokens, start = job.tokens[slot.position : self.end], job.slices.position_of(slot.position)
-        spans = [Span(id, start, tokens, wants_logits)]
-        if self.draft:
-            singles = np.array(self.draft, np.int32).reshape(-1, 1)
-            spans += (
-                Span(id, at, token, True) for at, token in enumerate(singles, start + len(tokens))
-            )
-        return spans
+        tokens, start = job.tokens[position : self.end], job.slices.position_of(position)
+        if not (self.draft or self.has_all_rows):
+            return [Span(id, start, tokens, wants_logits)]
+        first = 1 if self.has_all_rows else len(tokens)
+        singles = np.array([*tokens[first:], *self.draft], np.int32).reshape(-1, 1)
+        later = (Span(id, at, token, True) for at, token in enumerate(singles, start + first))
+        return [Span(id, start, tokens[:first], True), *later]
 
     def image_span(self) -> ImageSpan:
         slot, cells = self.slot, self.slot.image
@@ -59,21 +64,21 @@ def _shared_room(batch_tokens: int) -> int:
 
 
 def compose(slots: Sequence[Slot], batch_tokens: int, padding_cells: int | None) -> list[Chunk]:
-    """Replies and tool rounds go in whole. Long reads take turns in the room that is left.
+    """Replies and tool rounds go in whole. Long prefills take turns in the room that is left.
 
     `padding_cells` is given where attention pays for the unused cells at the end of its span, and
-    says how many there are. A long read first fills them, so that its later pieces leave none.
+    says how many there are. A long prefill first fills them, so that its later pieces leave none.
     """
-    chunks, long_reads, room = [], [], batch_tokens
+    chunks, prefills, room = [], [], batch_tokens
     for slot in sorted(slots, key=lambda slot: (slot.pending_tokens > 1, slot.last_batch)):
         if slot.pending_tokens > batch_tokens // 2 or slot.job.read_ahead:
-            long_reads.append(slot)
+            prefills.append(slot)
         elif (count := slot.next_stop - slot.position) <= room:
             chunks.append(Chunk(slot, slot.next_stop))
             room -= count
 
-    if long_reads:
-        slot = long_reads[0]
+    if prefills:
+        slot = prefills[0]
         if chunks or slot.job.read_ahead:
             room = min(room, _shared_room(batch_tokens))
         count = slot.next_stop - slot.position

@@ -24,7 +24,7 @@ _set_logits = keeping_the_gil(llama_cpp.llama_batch_ext_set_output_logits)
 Hidden = NDArray[np.float32]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Span:
     """Tokens of one sequence in a batch. Logits come for the last one, if at all."""
 

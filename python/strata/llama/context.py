@@ -1,9 +1,11 @@
 """A context: evaluating batches, and copying the state of its sequences."""
 
 import ctypes
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import llama_cpp
@@ -12,7 +14,7 @@ from numpy.typing import NDArray
 
 from strata.errors import EngineError, StartupError
 from strata.llama.batch import Batch, Hidden, ImageSpan, Span
-from strata.llama.binding import freer, pointer_to
+from strata.llama.binding import freer, keeping_the_gil, pointer_to
 from strata.llama.log import Transcript, transcript
 from strata.llama.weights import Weights
 from strata.settings import Rope
@@ -34,6 +36,10 @@ CACHE_TYPES = {
 }
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}
 _ROPE_SCALING = {"none": 0, "linear": 1, "yarn": 2}
+
+_logits_address = keeping_the_gil(llama_cpp.llama_get_logits_ith)
+_logits_address.restype = ctypes.c_void_p
+_performance = keeping_the_gil(llama_cpp.llama_perf_context)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +103,14 @@ def _params(options: ContextOptions) -> Any:
     return params
 
 
+@lru_cache(1024)
+def _row_at(address: int, size: int) -> Logits:
+    logits = np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_float)), (size,))
+    # The row may be saved with a checkpoint after a driver has seen it.
+    logits.flags.writeable = False
+    return logits
+
+
 class Context:
     """One unified llama.cpp context, for one thread at a time."""
 
@@ -118,7 +132,8 @@ class Context:
             self.flash_attention = "on" if is_on else "off"
         # Set for good once a device has failed: nothing in the context can be trusted then.
         self.fault: str | None = None
-        self._row = ctypes.c_float * weights.vocabulary_size
+        # In llama.cpp: for the last batch, and for all so far.
+        self.last_seconds = self.busy_seconds = 0.0
         self._batch = Batch(self._handle)
         # llama.cpp keeps none for an architecture that cannot use them.
         self.rollback_tokens: int = llama_cpp.llama_n_rs_seq(self._handle)
@@ -174,6 +189,7 @@ class Context:
     def _process(self) -> None:
         kind = llama_cpp.LLAMA_PROCESS_TYPE_DECODE
         with self._on_device() as said:
+            started_at = time.perf_counter()
             if status := llama_cpp.llama_process(self._handle, kind, self._batch.handle):
                 if status == _COMPUTE_FAILED and self._weights.gpu_layers:
                     self.fault = said.reason
@@ -181,15 +197,19 @@ class Context:
             if self._weights.gpus:
                 # A GPU works on after the call returns, and only this brings a failure to light.
                 llama_cpp.llama_synchronize(self._handle)
+            self.last_seconds = time.perf_counter() - started_at
+            self.busy_seconds += self.last_seconds
 
     def _logits(self, index: int) -> Logits:
-        row: Any = llama_cpp.llama_get_logits_ith(self._handle, index)
-        if not row:
+        if not (address := _logits_address(self._handle, index)):
             raise EngineError("llama.cpp gave no logits")
-        logits = np.frombuffer(self._row.from_address(ctypes.addressof(row.contents)), np.float32)
-        # The row may be saved with a checkpoint after a driver has seen it.
-        logits.flags.writeable = False
-        return logits
+        return _row_at(address, self._weights.vocabulary_size)
+
+    def graphs_reused(self) -> int:
+        return int(_performance(self._handle).n_reused)
+
+    def parameter_count(self) -> int:
+        return int(llama_cpp.llama_model_n_params(self._weights.handle))
 
     def remove(self, sequence: int, start: int = 0) -> bool:
         return bool(llama_cpp.llama_memory_seq_rm(self._memory, sequence, start, -1))

@@ -1,8 +1,6 @@
 """What to expect of the draft head, before it has been run for a pass."""
 
-from collections import deque
 from collections.abc import Sequence
-from statistics import median
 
 from strata.tokens import Tokens
 
@@ -48,16 +46,3 @@ class HeadAcceptance:
             if guess != token:
                 break
         self._expected = ()
-
-
-class StepCost:
-    """Of the head, for one number of replies."""
-
-    def __init__(self) -> None:
-        self._samples: deque[float] = deque(maxlen=9)
-        self.value = TYPICAL_STEP_COST
-
-    def note(self, cost: float) -> None:
-        self._samples.append(cost)
-        if len(self._samples) >= 3:
-            self.value = median(self._samples)
