@@ -10,6 +10,7 @@ from tests.support.assets import scripted
 from tests.support.cold import TOLERANCE, WITH_IDS, ColdModel
 from tests.support.drafts import dictate_drafts, evaluate_every_proposal
 from tests.support.protocols import CHAT, Result, user
+from tests.support.replies import every_logprob
 from tests.support.server import serve
 
 TASK = [user("Keep notes.")]
@@ -38,7 +39,7 @@ def test_the_tokens_are_those_sampled_without_drafts(agent, fields, monkeypatch)
     with monkeypatch.context() as without:
         without.setattr("strata.engine.drafts.sources.Source.propose", lambda *_: ([], []))
         plain, _ = sampled(agent, fields, logprobs=True, top_logprobs=2)
-    entries = plain.body["choices"][0]["logprobs"]["content"]
+    entries = every_logprob(plain.body["choices"][0])
     gaps = [a["logprob"] - b["logprob"] for a, b in (e["top_logprobs"] for e in entries)]
     clear = next((n for n, gap in enumerate(gaps) if gap < TOLERANCE), None)
     for wrong_share in (0, 0.3, 1):

@@ -3,6 +3,8 @@
 import llama_cpp
 import numpy as np
 
+from tests.support.replies import every_logprob
+
 TOLERANCE = 0.02
 
 
@@ -31,7 +33,7 @@ class ColdModel:
             assert prompt[: len(ids)] == ids
             ids = prompt + choice["token_ids"]
             positions += range(len(prompt), len(ids))
-            served += [entry["logprob"] for entry in choice["logprobs"]["content"]]
+            served += [entry["logprob"] for entry in every_logprob(choice)]
         return float(np.abs(self._at(ids, positions) - served).max())
 
     def _at(self, ids, positions):
