@@ -1,17 +1,29 @@
-"""Each case runs on every kind of memory, and on every protocol that can express it."""
+"""Each case runs on every kind of memory, and on every protocol that can express it.
+
+One that varies both takes a protocol for each memory, and every pair only in the long sweep.
+"""
 
 from contextlib import ExitStack
 from functools import cache
 
 import pytest
 
-from tests.support.agent import Agent
-from tests.support.assets import scripted
+from tests.support.agent import Agent, narrow
 from tests.support.protocols import PROTOCOLS
 from tests.support.server import serve
+from tests.support.sweeps import full_only
+
+MEMORIES = ("hybrid", "attention", "sliding")
 
 
-@pytest.fixture(scope="module", params=["hybrid", "attention", "sliding"])
+def pytest_itemcollected(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    pair = given.get("memory"), given.get("protocol")
+    if all(pair) and pair not in zip(MEMORIES, PROTOCOLS, strict=True):
+        item.add_marker(full_only)
+
+
+@pytest.fixture(scope="module", params=MEMORIES)
 def memory(request):
     return request.param
 
@@ -25,7 +37,7 @@ def protocol(request):
 def server_with(memory):
     """Gives a module's one server for these settings."""
     with ExitStack() as servers:
-        yield cache(lambda **settings: servers.enter_context(serve(scripted(memory), **settings)))
+        yield cache(lambda **settings: servers.enter_context(serve(narrow(memory), **settings)))
 
 
 @pytest.fixture

@@ -13,11 +13,11 @@ from tests.support.agent import (
     call_text,
     filler,
     forgetful,
+    narrow,
     results,
     thought,
     with_arguments,
 )
-from tests.support.assets import scripted
 from tests.support.cold import TOLERANCE, WITH_IDS, ColdModel
 from tests.support.protocols import CHAT, Result, system, user
 
@@ -108,7 +108,7 @@ def test_nothing_leaks_from_another_conversation(server_with, memory):
     agent.ask([START[0], user(f"Pineapple. {filler(400, 2)}")])
     answer = agent.ask([START[0], user("Another question.")], extra=WITH_IDS)
     assert answer.cached_tokens > 0
-    with closing(ColdModel(scripted(memory))) as cold:
+    with closing(ColdModel(narrow(memory))) as cold:
         assert cold.error(answer.body) < TOLERANCE
 
 
@@ -161,10 +161,10 @@ def test_dropped_old_reasoning_is_reported(server_with):
 
 
 def test_an_eviction_is_reported(server_with):
-    agent = Agent(server_with(cache_ram_mib=4, parallel=1), CHAT)
+    agent = Agent(server_with(cache_ram_mib=2, parallel=1), CHAT)
     messages, last = agent.loop(START, 1)
-    for seed in range(12):
-        Agent(agent.server).ask([system(filler(900, seed)), START[1]], max_tokens=1)
+    for seed in range(8):
+        Agent(agent.server).ask([system(filler(600, seed)), START[1]], [], max_tokens=1)
     answer = agent.ask(messages)
     sampled = len(last.prompt_ids) + len(last.reply_ids) - 1
     assert answer.prompt_ids[:sampled] == last.prompt_ids + last.reply_ids[:-1]

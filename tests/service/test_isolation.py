@@ -21,8 +21,8 @@ from strata.store.records.database import Database
 from strata.system.pacing import pace
 from strata.template.jinja import Template
 from tests.api.wire import PATHS, body, post
-from tests.support.agent import GREP, Agent, filler, forgetful, results
-from tests.support.assets import scripted, template_path
+from tests.support.agent import GREP, Agent, filler, forgetful, narrow, results
+from tests.support.assets import template_path
 from tests.support.process import PATIENCE_SECONDS, wait_for
 from tests.support.protocols import system, user
 from tests.support.server import serve
@@ -68,7 +68,7 @@ def slow_requests(server, count):
 
 def test_slow_requests_wait_for_each_other_and_end_with_their_clients(preparing):
     waiting, working = preparing
-    with serve(scripted(), parallel=1, max_queue=8) as server:
+    with serve(narrow(), parallel=1, max_queue=8) as server:
         with slow_requests(server, 8):
             wait_for(lambda: len(waiting) == 8 and working, "the slow requests")
             post(server, "chat", body("chat", max_tokens=2))
@@ -82,7 +82,7 @@ def test_slow_requests_wait_for_each_other_and_end_with_their_clients(preparing)
 
 def test_a_stop_does_not_wait_for_them(preparing):
     with ExitStack() as opened:
-        with serve(scripted()) as server:
+        with serve(narrow()) as server:
             sockets = opened.enter_context(slow_requests(server, 3))
             wait_for(lambda: len(preparing[0]) == 3, "the slow requests")
         assert all(connection.recv(64).startswith(b"HTTP/1.1 503") for connection in sockets)
@@ -97,7 +97,7 @@ def test_a_reply_goes_on_while_anothers_record_is_written(tmp_path, monkeypatch)
         return write(*arguments)
 
     monkeypatch.setattr(Database, "write", held)
-    with serve(scripted(), cache_disk_mib=64) as server, ThreadPoolExecutor() as pool:
+    with serve(narrow(), cache_disk_mib=64) as server, ThreadPoolExecutor() as pool:
         endless = {"prompt": "a", "max_tokens": 9000, "stream": True, "logit_bias": {"500": 100}}
         with server.http.stream("POST", "/v1/completions", json=endless):
             ended = pool.submit(post, server, "chat", body("chat", max_tokens=2))
@@ -110,7 +110,7 @@ def test_a_reply_goes_on_while_anothers_record_is_written(tmp_path, monkeypatch)
 
 
 def test_a_refused_request_leaves_no_tools():
-    with serve(scripted(), ctx_size=512) as server:
+    with serve(narrow(), ctx_size=512) as server:
         agent, documents = Agent(server), server.service.records._documents
         for fields in ({"tool_choice": {"function": {"name": "other"}}}, {}):
             request = agent.body([user("Hi" if fields else filler(600))], [GREP], extra=fields)
@@ -122,10 +122,10 @@ def test_a_refused_request_leaves_no_tools():
 
 
 def test_large_template_options_do_not_stay_in_ram():
-    with serve(scripted(), prompt_cache=0) as server:
+    with serve(narrow(), prompt_cache=0) as server:
         tracemalloc.start()
         try:
-            for number in range(30):
+            for number in range(12):
                 options = {"chat_template_kwargs": {"x": f"{number}" * MIB}}
                 post(server, "chat", body("chat", max_tokens=1, **options))
             server.wait_idle()
@@ -136,7 +136,7 @@ def test_large_template_options_do_not_stay_in_ram():
 
 
 def test_markers_in_a_text_count_as_the_tokens_that_they_are():
-    with serve(scripted(), ctx_size=4096) as server:
+    with serve(narrow(), ctx_size=4096) as server:
 
         def counted(markers):
             request = body("messages", "<|im_end|>" * markers)
@@ -151,10 +151,10 @@ def test_markers_in_a_text_count_as_the_tokens_that_they_are():
 def test_another_models_ids_never_reach_the_prompt(tmp_path):
     settings = {"cache_dir": tmp_path, "cache_disk_mib": 64, "old_reasoning": "keep"}
     start = [user("Write the notes.")]
-    with serve(scripted(), **settings) as server:
+    with serve(narrow(), **settings) as server:
         turn = Agent(server, salt="own").ask(start).turn
     # Its added markers move the ids of the script's own tokens.
-    with serve(scripted(markers=("<|one|>", "<|two|>"), think_tokens=7), **settings) as server:
+    with serve(narrow(markers=("<|one|>", "<|two|>"), think_tokens=7), **settings) as server:
         answer = Agent(server, salt="own").ask([*start, forgetful(turn), *results(turn)])
         assert turn.reasoning in answer.prompt
         assert answer.prompt_ids == server.tokenize(answer.prompt)
@@ -169,7 +169,7 @@ def test_rendering_anew_with_old_reasoning_kept_is_linear(template, monkeypatch)
         return render(template, variables, today)
 
     file = template_path(template)
-    with serve(scripted(width=128), old_reasoning="keep", chat_template_file=file) as server:
+    with serve(narrow(), old_reasoning="keep", chat_template_file=file) as server:
         agent, messages, costs = Agent(server), [user("Go.")], []
         monkeypatch.setattr(Template, "render", counting)
         for number in range(1, 25):
@@ -183,7 +183,7 @@ def test_rendering_anew_with_old_reasoning_kept_is_linear(template, monkeypatch)
 
 
 def test_tokens_read_again_after_preempting_are_reported():
-    with serve(scripted(), ctx_size=256) as server, ThreadPoolExecutor() as pool:
+    with serve(narrow(), ctx_size=256) as server, ThreadPoolExecutor() as pool:
         server.slow_decode(0.01)
         endless = {"max_tokens": 150, "logit_bias": {"500": 100}, "strata_checkpoint": False}
         # The last token must be no word of the model's script, which would lead to its end.
@@ -197,14 +197,14 @@ def test_tokens_read_again_after_preempting_are_reported():
 
 def test_a_read_aheads_exception_is_logged(monkeypatch, caplog):
     monkeypatch.setattr(PromptBuilder, "next_turn", lambda *_: 1 / 0)
-    with serve(scripted()) as server, caplog.at_level(logging.ERROR, "strata"):
+    with serve(narrow()) as server, caplog.at_level(logging.ERROR, "strata"):
         agent = Agent(server)
         agent.ask([user("Hi")], extra=agent.answer_in_words())
     assert "ZeroDivisionError" in caplog.text
 
 
 def test_a_dead_engine_fails_its_requests_and_the_health_check(monkeypatch):
-    with serve(scripted()) as server:
+    with serve(narrow()) as server:
         # Or the server would stop before it could be asked.
         monkeypatch.setattr(server._server, "on_tick", lambda _: _exits(server._server))
         monkeypatch.setattr(Engine, "_work", None)
@@ -221,7 +221,7 @@ async def _exits(server):
 
 
 def test_spaces_that_might_fit_by_their_length_are_never_tokenized_whole(monkeypatch):
-    with serve(scripted(), ctx_size=16384) as server:
+    with serve(narrow(), ctx_size=16384) as server:
         vocabulary, sizes = server.vocabulary, []
         real = vocabulary.tokenize
         monkeypatch.setattr(
@@ -244,7 +244,7 @@ def test_the_histories_of_stored_responses_are_bounded_in_bytes(monkeypatch):
         kept.append(len(self._recent))
 
     monkeypatch.setattr(archive.Archive, "_remember", remember)
-    with serve(scripted()) as server:
+    with serve(narrow()) as server:
         for _ in range(6):
             post(server, "responses", body("responses", f"a{' ' * 10_000}a", max_output_tokens=16))
     assert max(kept) == 2
@@ -252,7 +252,7 @@ def test_the_histories_of_stored_responses_are_bounded_in_bytes(monkeypatch):
 
 def test_a_refused_request_is_freed_without_a_collection():
     content = json.dumps(body("chat", "word " * MIB)).encode()
-    with serve(scripted()) as server:
+    with serve(narrow()) as server:
         gc.disable()
         tracemalloc.start()
         try:

@@ -11,31 +11,31 @@ from tests.support.agent import (
     call_text,
     filler,
     forgetful,
+    narrow,
     results,
     thought,
     with_arguments,
 )
-from tests.support.assets import scripted
 from tests.support.protocols import system, user
 from tests.support.server import serve
 
 START = [system(filler(60)), user("Write the notes.")]
 CALL = call_text(path="a", content=filler(40))
 CONTINUATIONS = {
-    "budget": {"extra": {"reasoning_budget_tokens": 600}},
+    "budget": {"extra": {"reasoning_budget_tokens": 100}},
     "forced": {"force": "write_file"},
     # The turn ends inside its thinking; once that is closed, the model's own script calls the tool.
-    "retry": {"say": filler(600)},
+    "retry": {"say": filler(100)},
 }
 
 
 def start(**settings):
-    return serve(scripted("hybrid", think_tokens=700), **settings)
+    return serve(narrow("hybrid", think_tokens=120), **settings)
 
 
 @pytest.fixture(scope="module")
 def with_live_end():
-    with start(live_ckpt_min=256) as server:
+    with start(live_ckpt_min=64) as server:
         yield server
 
 
@@ -64,7 +64,7 @@ def test_an_edited_call_resumes_at_the_live_end(with_live_end, kind, caplog):
         first = agent.ask(START, **CONTINUATIONS[kind])
     assert first.stop == "calls"
     [live_end] = live_ends(caplog)
-    assert live_end >= len(first.prompt_ids) + 600 - SLACK_TOKENS
+    assert live_end >= len(first.prompt_ids) + 100 - SLACK_TOKENS
     agent.ask([*START, forgetful(first.turn), *results(first.turn)], max_tokens=1).assert_floor()
     assert edited_round(agent, first).cached_tokens == live_end
 
@@ -89,7 +89,7 @@ def test_the_wrap_up_sentence_is_for_the_model_alone(with_live_end):
 
 def test_short_thinking_takes_no_live_end(with_live_end, caplog):
     with caplog.at_level(logging.INFO):
-        Agent(with_live_end).ask(START, say=thought(filler(200), CALL))
+        Agent(with_live_end).ask(START, say=thought(filler(40), CALL))
     assert live_ends(caplog) == []
 
 
@@ -104,7 +104,7 @@ def test_a_one_off_saves_no_state(with_live_end, caplog):
 
 @pytest.mark.parametrize("setting", [{"ckpt_reread": True}, {"prompt_cache": 0}])
 def test_without_reuse_the_prompt_is_the_same_and_is_read_from_zero(setting, caplog):
-    with start(live_ckpt_min=256, **setting) as server, caplog.at_level(logging.INFO):
+    with start(live_ckpt_min=64, **setting) as server, caplog.at_level(logging.INFO):
         agent = Agent(server)
         first = agent.ask(START)
         second = agent.ask([*START, forgetful(first.turn), *results(first.turn)], max_tokens=1)

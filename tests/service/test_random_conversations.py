@@ -10,13 +10,15 @@ import jinja2
 import llama_cpp
 import pytest
 
-from tests.support.agent import TOOLS, Agent, filler, forgetful, results, with_arguments
-from tests.support.assets import scripted, template_path
+from strata.settings import Settings
+from tests.support.agent import TOOLS, Agent, filler, forgetful, narrow, results, with_arguments
+from tests.support.assets import template_path
 from tests.support.cold import TOLERANCE, WITH_IDS, ColdModel
 from tests.support.protocols import CHAT, Turn, system, user
 from tests.support.server import serve
+from tests.support.sweeps import full_only, sweep
 
-STEPS = 45
+STEPS = sweep(16, 45)
 MAX_MESSAGES = 14
 
 
@@ -75,11 +77,16 @@ def next_line(rng, lines):
     return line
 
 
-def worst_error(memory, snapshots, seed):
-    rng, model = random.Random(seed), scripted(memory, think_tokens=8, call_tokens=8)
-    settings = {"cache_ram_mib": 6, "checkpoint_every": 128, "live_ckpt_min": 4, "parallel": 2}
+def worst_error(memory, seed, **settings):
+    rng, model = random.Random(seed), narrow(memory, think_tokens=8, call_tokens=8)
+    settings |= {
+        "cache_ram_mib": sweep(2, 6),
+        "checkpoint_every": 128,
+        "live_ckpt_min": 4,
+        "parallel": 2,
+    }
     lines, worst, reused = [], 0.0, 0
-    with serve(model, snapshots=snapshots, **settings) as server, closing(ColdModel(model)) as cold:
+    with serve(model, **settings) as server, closing(ColdModel(model)) as cold:
         agent = Agent(server)
         for step in range(STEPS):
             line = next_line(rng, lines)
@@ -96,14 +103,33 @@ def worst_error(memory, snapshots, seed):
             sent = forgetful(turn) if rng.random() < 0.7 else turn
             line = Line((*line.sent, sent), (*line.seen, turn))
             lines.append(line.plus(*(results(turn, text) or [user(text)])))
-        assert server.service.engine.stats().store.evictions > 0
+        store = server.service.engine.stats().store
+        drafted = sum(ending.accepted_tokens for ending in server.monitor.endings.values())
+    # RAM ran short: with a disk the state went there, and without one it was lost.
+    assert (store.written_bytes if "cache_disk_mib" in settings else store.evictions) > 0
+    assert (drafted > 0) == ("spec_type" in settings)
     assert reused > STEPS * 200
     return worst
 
 
-@pytest.mark.parametrize("snapshots", ["layers", "whole"])
-def test_cached_state_changes_only_rounding(memory, snapshots):
-    assert worst_error(memory, snapshots, seed=f"{memory} {snapshots}") < TOLERANCE
+def test_with_drafts_disk_and_flash_attention_cached_state_changes_only_rounding(memory):
+    defaults = {name: getattr(Settings, name) for name in ("spec_type", "cache_disk_mib")}
+    assert worst_error(memory, memory, flash_attn="on", **defaults) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("kind", "snapshots"),
+    [
+        ("hybrid", "layers"),
+        ("sliding", "whole"),
+        pytest.param("hybrid", "whole", marks=full_only),
+        pytest.param("sliding", "layers", marks=full_only),
+        pytest.param("attention", "layers", marks=full_only),
+        pytest.param("attention", "whole", marks=full_only),
+    ],
+)
+def test_cached_state_changes_only_rounding(kind, snapshots):
+    assert worst_error(kind, f"{kind} {snapshots}", snapshots=snapshots) < TOLERANCE
 
 
 def test_a_broken_restore_is_noticed(monkeypatch):
@@ -111,8 +137,8 @@ def test_a_broken_restore_is_noticed(monkeypatch):
     real_set = llama_cpp.llama_state_seq_set_data_ext
 
     def set_faded(context, data, size, sequence, flags):
-        if flags and size > 100_000:
-            ctypes.memset(ctypes.cast(data, ctypes.c_void_p).value + size - 50_000, 0, 50_000)
+        if flags and size > 50_000:
+            ctypes.memset(ctypes.cast(data, ctypes.c_void_p).value + size - 25_000, 0, 25_000)
         return real_set(context, data, size, sequence, flags)
 
     real_ask = Agent.ask
@@ -123,4 +149,4 @@ def test_a_broken_restore_is_noticed(monkeypatch):
         return real_ask(*arguments, **options)
 
     monkeypatch.setattr(Agent, "ask", ask)
-    assert worst_error("hybrid", "layers", seed="hybrid layers") > TOLERANCE
+    assert worst_error("hybrid", "hybrid layers") > TOLERANCE

@@ -13,15 +13,17 @@ from tests.support.agent import (
     call_text,
     filler,
     forgetful,
+    narrow,
     results,
     thought,
     with_arguments,
 )
-from tests.support.assets import scripted
 from tests.support.protocols import CHAT, PROTOCOLS, Result, Text, system, user
 from tests.support.server import serve
+from tests.support.sweeps import sweep
 
 START = [system(filler(60)), user("Write the notes.")]
+TURNS = sweep(12, 40)
 CALL = call_text(path="a", content="é")
 
 
@@ -166,7 +168,7 @@ def test_look_alike_answers_are_told_apart_by_what_follows(server_with, protocol
 @pytest.fixture
 def eight_checkpoints(memory):
     """Not shared: the tips of other conversations would rightly keep some of the eight."""
-    with serve(scripted(memory), prompt_cache=8) as server:
+    with serve(narrow(memory), prompt_cache=8) as server:
         yield server
 
 
@@ -176,10 +178,12 @@ def test_few_checkpoints_are_kept_where_they_count(eight_checkpoints, protocol, 
     messages = [*START]
     if rounds == "tool rounds":
         messages += [agent.ask(messages, say=thought("Hm.", filler(30))).turn, user("Now do it.")]
-        messages, _ = agent.loop(messages, 40, say=thought("Go.", call_text("grep", pattern="x")))
+        messages, _ = agent.loop(
+            messages, TURNS, say=thought("Go.", call_text("grep", pattern="x"))
+        )
         last_user = 3
     else:
-        for number in range(40):
+        for number in range(TURNS):
             turn = agent.ask(messages, say=thought("Hm.", f"Answer {number}.")).turn
             messages += [forgetful(turn), user(f"Question {number}: {filler(12)}")]
         agent.ask(messages)

@@ -1,4 +1,4 @@
-"""Sixteen agents on a quarter of the RAM that their state needs, with clients that hang up."""
+"""Many agents on a quarter of the RAM that their state needs, with clients that hang up."""
 
 import json
 import logging
@@ -8,16 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import psutil
+import pytest
 
-from tests.support.agent import Agent, filler, forgetful, results
-from tests.support.assets import scripted
+from tests.support.agent import Agent, filler, forgetful, narrow, results
 from tests.support.cold import TOLERANCE, WITH_IDS, ColdModel
 from tests.support.protocols import CHAT, Turn, system, user
 from tests.support.server import serve
+from tests.support.sweeps import sweep
 
-AGENTS, ROUNDS = 16, 20
-# A quarter of the KV and one checkpoint of each conversation, at about 1,500 tokens.
-RAM_MIB = {"hybrid": 4, "attention": 11, "sliding": 4}
+AGENTS, ROUNDS = sweep((6, 6), (16, 20))
+# A quarter of the KV and one checkpoint of each conversation.
+RAM_MIB = sweep({"hybrid": 1}, {"hybrid": 4, "attention": 11, "sliding": 4})
+LONG_TOKENS = sweep(1500, 3000)
 
 
 def complete(agent, messages, **extra):
@@ -52,13 +54,13 @@ def work(agent, seed, rounds, messages):
 
 
 def resend_a_long_read(agent, protocol=CHAT):
-    """How often a token was evaluated that only this prompt has, 3,000 times."""
-    server, messages = agent.server, [user("Count:" + " window" * 3000)]
+    """How often a token was evaluated that only this prompt has, many times."""
+    server, messages = agent.server, [user("Count:" + " window" * LONG_TOKENS)]
     [token] = server.tokenize(" window")
     before = server.decoded_by_id[token]
     body = protocol.body(messages, []) | {"cache_salt": agent.salt}
     with server.http.stream("POST", protocol.path, json=body | {"stream": True}):
-        while server.decoded_by_id[token] - before < 1000:
+        while server.decoded_by_id[token] - before < LONG_TOKENS // 3:
             time.sleep(0.002)
     assert server.http.post(protocol.path, json=body).status_code == 200
     return server.decoded_by_id[token] - before
@@ -77,13 +79,15 @@ def go_on_from_a_cut_answer(agent):
 
 def test_a_long_read_survives_a_disconnect(server_with, protocol):
     server = server_with()
+    settings = server.service.settings
     server.slow_decode(0.02)
-    assert resend_a_long_read(Agent(server), protocol) <= 3000 + server.service.settings.batch_size
+    assert resend_a_long_read(Agent(server), protocol) <= LONG_TOKENS + settings.batch_size
     server.slow_decode(0)
 
 
-def test_sixteen_agents(memory, caplog):
-    model = scripted(memory, think_tokens=6, call_tokens=6)
+@pytest.mark.parametrize("memory", RAM_MIB)
+def test_many_agents(memory, caplog):
+    model = narrow(memory, think_tokens=6, call_tokens=6)
     settings = {"cache_ram_mib": RAM_MIB[memory], "cache_disk_mib": 1024, "old_reasoning": "keep"}
     chats = [[system(filler(200, number)), user("Go.")] for number in range(AGENTS)]
     with serve(model, **settings) as server, ThreadPoolExecutor(AGENTS + 2) as pool:
@@ -104,7 +108,7 @@ def test_sixteen_agents(memory, caplog):
         )
         second = [future.result() for future in running]
         cut.result()
-        assert resent.result() <= 3000 + server.service.settings.batch_size
+        assert resent.result() <= LONG_TOKENS + server.service.settings.batch_size
         server.wait_idle()
         store = server.service.engine.stats().store
         assert store.ram_bytes <= RAM_MIB[memory] * 2**20

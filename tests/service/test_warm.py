@@ -1,14 +1,16 @@
 """Conversations stay warm across user turns, other agents and restarts, at a bounded cost."""
 
-import time
 from itertools import pairwise
 
-from tests.support.agent import SLACK_TOKENS, Agent, filler, forgetful, results, thought
-from tests.support.assets import scripted
+import pytest
+
+from tests.support.agent import SLACK_TOKENS, Agent, filler, forgetful, narrow, results, thought
+from tests.support.process import wait_for
 from tests.support.protocols import system, user
 from tests.support.server import serve
+from tests.support.sweeps import sweep
 
-START = [system(filler(600)), user("Write the notes.")]
+START = [system(filler(sweep(200, 600))), user("Write the notes.")]
 FULL_ATTENTION_LAYERS = {"hybrid": 1, "attention": 4, "sliding": 1}
 
 
@@ -45,7 +47,7 @@ def test_keeping_old_reasoning_needs_no_read_ahead(server_with):
 def test_six_agents_take_turns(server_with):
     agent = Agent(server_with())
     chats = [agent.loop([START[0], user(f"Task {number}.")], 1)[0] for number in range(6)]
-    for messages in chats * 3:
+    for messages in chats * sweep(1, 3):
         answer = agent.ask(messages)
         answer.assert_floor()
         messages += [forgetful(answer.turn), *results(answer.turn)]
@@ -53,11 +55,11 @@ def test_six_agents_take_turns(server_with):
 
 def test_a_restart_loses_nothing(memory, tmp_path):
     settings = {"cache_dir": tmp_path, "cache_disk_mib": 1024}
-    with serve(scripted(memory), **settings) as server:
+    with serve(narrow(memory), **settings) as server:
         agent = Agent(server, salt="kept")
         looping, _ = agent.loop([START[0], user("Another task.")], 3)
         answered, _ = finished_turn(agent)
-    with serve(scripted(memory), **settings) as server:
+    with serve(narrow(memory), **settings) as server:
         agent = Agent(server, salt="kept")
         agent.ask(looping).assert_floor()
         agent.ask(answered).assert_floor()
@@ -81,9 +83,9 @@ def test_a_system_text_that_differs_far_in(server_with):
 
 
 def test_ram_grows_by_the_round_and_not_by_the_context(memory):
-    with serve(scripted(memory)) as server:
-        agent, messages, sizes = Agent(server), [system(filler(3000)), START[1]], []
-        for _ in range(12):
+    with serve(narrow(memory)) as server:
+        agent, messages, sizes = Agent(server), [system(filler(sweep(1500, 3000))), START[1]], []
+        for _ in range(sweep(5, 12)):
             messages, _ = agent.loop(messages, 1)
             sizes.append(server.service.engine.stats().store.ram_bytes)
     growth = [after - before for before, after in pairwise(sizes)]
@@ -92,24 +94,22 @@ def test_ram_grows_by_the_round_and_not_by_the_context(memory):
 
 
 def test_ram_stays_within_its_budget(memory):
-    with serve(scripted(memory), cache_ram_mib=4) as server:
+    with serve(narrow(memory), cache_ram_mib=2) as server:
         agent, messages = Agent(server), START
-        for _ in range(25):
+        for _ in range(sweep(12, 25)):
             messages, answer = agent.loop(messages, 1)
-            assert server.service.engine.stats().store.ram_bytes <= 4 * 2**20
+            assert server.service.engine.stats().store.ram_bytes <= 2 * 2**20
     assert answer.cached_tokens > 0
 
 
+@pytest.mark.parametrize("memory", sweep(["hybrid"], FULL_ATTENTION_LAYERS))
 def test_state_is_written_when_idle_and_once(memory, tmp_path):
-    with serve(scripted(memory), cache_dir=tmp_path, cache_disk_mib=1024) as server:
+    with serve(narrow(memory), cache_dir=tmp_path, cache_disk_mib=1024) as server:
         agent, stats = Agent(server), server.service.engine.stats
-        messages, _ = agent.loop(START, 20)
+        messages, _ = agent.loop(START, sweep(6, 20))
         assert stats().store.written_bytes == 0
-        deadline = time.monotonic() + 60
-        while not stats().store.written_bytes:
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
-        _, answer = agent.loop(messages, 30)
+        wait_for(lambda: stats().store.written_bytes, "the idle engine to write")
+        _, answer = agent.loop(messages, sweep(8, 30))
         server.service.close()
         written = stats().store.written_bytes
     # Two KV heads of 64 half floats for keys and for values, in each layer of full attention.

@@ -18,6 +18,12 @@ from strata.store.records.database import SCHEMA_VERSION
 from tests.store.fakes import SCOPE, add_record, join, text
 from tests.support.assets import ROOT
 from tests.support.process import wait_for
+from tests.support.sweeps import full_only, sweep
+
+
+@pytest.fixture(autouse=True)
+def _no_wait_for_a_dying_server(monkeypatch):
+    monkeypatch.setattr("strata.system.signals._DYING_SECONDS", 0)
 
 
 @pytest.fixture
@@ -51,12 +57,13 @@ def test_records_are_found_by_history_id_and_alias(open_records, restart):
 
 
 def test_a_deep_chain_holds_each_token_once(open_records, database):
-    store, tokens = open_records(), text(1, 15_000)
-    for n in range(1, 3001):
+    depth = sweep(500, 3000)
+    store, tokens = open_records(), text(1, 5 * depth)
+    for n in range(1, depth + 1):
         add_record(store, f"r{n}", tokens[: 5 * n], parent=f"r{n - 1}")
     store.close()
     assert run_sql(database, "SELECT sum(length(tokens)) FROM records") == [(tokens.nbytes,)]
-    assert np.array_equal(open_records().tokens("r3000"), tokens)
+    assert np.array_equal(open_records().tokens(f"r{depth}"), tokens)
 
 
 def test_the_least_used_conversation_is_evicted_from_its_end(open_records, monkeypatch, caplog):
@@ -229,6 +236,7 @@ def test_what_a_full_disk_missed_is_written_once_there_is_room(open_records, dat
     assert run_sql(database, "SELECT name FROM documents") == []
 
 
+@full_only
 def test_records_take_about_their_bound_of_ram_also_at_start_up(tmp_path):
     for step in ("fill", "open"):
         command = [sys.executable, "-m", "tests.store.records_ram", step, tmp_path]

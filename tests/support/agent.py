@@ -5,6 +5,7 @@ import random
 import secrets
 from dataclasses import dataclass, field, replace
 
+from tests.support.assets import scripted
 from tests.support.protocols import CHAT, Result, Text, Turn
 
 SLACK_TOKENS = 8
@@ -28,7 +29,12 @@ GREP = {
     "parameters": {"type": "object", "properties": {"pattern": {"type": "string"}}},
 }
 TOOLS = (WRITE_FILE, GREP)
-_WORDS = "the a file line test build value error name list code run path note read main"
+_WORDS = "the a file line test build value error name list code run path item read main"
+
+
+def narrow(memory="hybrid", **options):
+    """A scripted model that takes a quarter of the usual time."""
+    return scripted(memory, width=128, **options)
 
 
 def filler(tokens, seed=0):

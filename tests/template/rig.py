@@ -35,10 +35,8 @@ def _all_special_tokens():
     return sorted(set(_SPECIAL.findall(sources)) - {*_ENDS, "<|im_end|>"})
 
 
-@contextmanager
-def serve_template(name, edits=(), **settings):
+def model_for(path):
     """Templates that end their turns alike share a model file."""
-    path = edited_template(name, edits)
     source = path.read_text().replace("hy_eos{}", "hy_eos:opensource")
     ends = [end for end in _ENDS if end in source]
     ends += ["<|flush|>"] * ("<|calls|>" in ends)
@@ -46,9 +44,19 @@ def serve_template(name, edits=(), **settings):
     # Harmony's and Solar's ends a message, and not the turn.
     inner = ["<|end|>"] if {"<|call|>", "<|calls|>"} & {*ends} else []
     ends = [end for end in ends if end not in inner]
-    model = scripted(width=128, markers=_all_special_tokens() + inner, end_markers=ends)
-    with serve(model, chat_template_file=path, ctx_size=4096, **settings) as server:
+    return scripted(width=128, markers=_all_special_tokens() + inner, end_markers=ends)
+
+
+@contextmanager
+def serve_template(name, edits=(), **settings):
+    path = edited_template(name, edits)
+    with serve(model_for(path), chat_template_file=path, ctx_size=4096, **settings) as server:
         yield server
+
+
+@cache
+def _compiled(name, bos_text, eos_text):
+    return Template(template_path(name).read_text(), bos_text, eos_text)
 
 
 class Reference:
@@ -56,9 +64,7 @@ class Reference:
 
     def __init__(self, server, name):
         vocabulary = server.vocabulary
-        self._template = Template(
-            template_path(name).read_text(), vocabulary.bos_text, vocabulary.eos_text
-        )
+        self._template = _compiled(name, vocabulary.bos_text, vocabulary.eos_text)
         self._reasoning_as_block = "Ministral" in name
         self._ends = [server.text_of([token]) for token in vocabulary.end_tokens]
 

@@ -1,20 +1,21 @@
 """Every template of llama.cpp's serves a chat and a tool round, as docs/models.md says."""
 
 import json
-import logging
 import re
-from contextlib import ExitStack
 from itertools import product
 
 import pytest
 
-from strata.dialects import DIALECTS, example_call, thinking_is_open
+from strata.dialects import example_call, thinking_is_open
 from strata.errors import StartupError
-from tests.support.agent import Agent, results
+from strata.template.probing import UNREADABLE
+from tests.support.agent import results
 from tests.support.assets import ROOT, SMOLLM3, template_names
 from tests.support.programs import needs_hub
-from tests.support.protocols import MESSAGES, Call, Result, Turn, system, user
-from tests.template.rig import Reference, serve_template
+from tests.support.protocols import Call, Result, Turn, system, user
+from tests.support.sweeps import sweep
+from tests.template.dry import DryAgent, DryServer
+from tests.template.rig import Reference
 
 START = [system("Be brief."), user("Write the notes.")]
 TOOL = {"name": "tool_name", "description": "Does a thing.", "parameters": {"type": "object"}}
@@ -56,11 +57,11 @@ def assert_own_words(server, name):
         own = Reference(server, name).render(messages, tools=tools)
         if TOOL["description"] not in own:
             return
-        assert (Agent(server).ask(messages, tools, max_tokens=1).prompt != own) == is_listed
+        assert (DryAgent(server).ask(messages, tools).prompt != own) == is_listed
 
 
 def assert_chat_and_tool_round(agent, dialect):
-    opening = agent.ask(START, [], max_tokens=1).prompt
+    opening = agent.ask(START, []).prompt
     closing = dialect.thinking.closing if thinking_is_open(dialect, opening) else ""
     chat = agent.ask(START, [], say=closing + dialect.text_header + "Hello there.")
     assert chat.turn.text.strip() == "Hello there."
@@ -68,7 +69,7 @@ def assert_chat_and_tool_round(agent, dialect):
     called = agent.ask(START, [TOOL], say=closing + example_call(dialect.calls))
     assert TOOL["description"] in called.prompt
     assert [json.loads(call.arguments) for call in called.turn.calls] == [{"key": "value"}]
-    after = agent.ask([*START, called.turn, *results(called.turn)], [TOOL], max_tokens=1)
+    after = agent.ask([*START, called.turn, *results(called.turn)], [TOOL])
     assert "done 0" in after.prompt.rpartition("value")[2]
     assert after.misses == []
 
@@ -78,7 +79,7 @@ def odd_requests():
     calls = tuple(Call(f"call_{n}", TOOL["name"], "{}") for n in range(2))
     round = [Turn("Aside.", calls), *(Result(call.id, "Result.") for call in calls)]
     pieces = [[system("System.")], [user("User.")], [Turn("Answer.")], round]
-    for order in product(pieces, pieces, pieces, [pieces[1], round]):
+    for order in product(*[pieces] * sweep(2, 3), [pieces[1], round]):
         yield [message for piece in order for message in piece], [TOOL]
     for odd in ODD_PROPERTIES:
         yield START, [TOOL | {"parameters": {"type": "object", "properties": {"a": odd}}}]
@@ -86,22 +87,18 @@ def odd_requests():
 
 # llama.cpp's copy of SmolLM3's template knows no tools.
 @pytest.mark.parametrize("name", [*template_names(), SMOLLM3])
-def test_it_serves_or_is_refused(name, caplog):
+def test_it_serves_or_is_refused(name):
     if name == SMOLLM3:
         needs_hub(name)
-    with caplog.at_level(logging.INFO, "strata"), ExitStack() as stack:
-        try:
-            server = stack.enter_context(serve_template(name))
-        except StartupError as error:
-            assert "the chat template" in str(error)
-            assert documented(name) == "Refused"
-            return
-        dialect = DIALECTS[caplog.text.partition("dialect: ")[2].split()[0]]
-        is_unknown = "does not know" in caplog.text
-        assert documented(name) == ("Unknown syntax" if is_unknown else dialect.name)
-        assert_own_words(server, name)
-        assert_chat_and_tool_round(Agent(server), dialect)
-        for messages, tools in odd_requests():
-            body = MESSAGES.body(messages, tools)
-            response = server.http.post(f"{MESSAGES.path}/count_tokens", json=body)
-            assert response.status_code == 200, (response.text, body)
+    try:
+        server = DryServer(name)
+    except StartupError as error:
+        assert "the chat template" in str(error)
+        assert documented(name) == "Refused"
+        return
+    dialect, is_unknown = server.format.dialect, server.format.warning == UNREADABLE
+    assert documented(name) == ("Unknown syntax" if is_unknown else dialect.name)
+    assert_own_words(server, name)
+    assert_chat_and_tool_round(DryAgent(server), dialect)
+    for messages, tools in odd_requests():
+        assert DryAgent(server).ask(messages, tools).prompt_ids

@@ -1,4 +1,7 @@
-"""Each family's own template, through a tool loop and into a second user turn."""
+"""Each family's own template, through a tool loop and into a second user turn.
+
+All are tried without a model. A few, or in the long sweep all, are also served by one.
+"""
 
 import json
 import re
@@ -9,10 +12,13 @@ import pytest
 from tests.dialects.families import FAMILIES, family
 from tests.support.agent import SLACK_TOKENS, Agent, filler, forgetful, with_arguments
 from tests.support.protocols import Call, Result, Turn, system, user
+from tests.support.sweeps import sweep
+from tests.template.dry import DryAgent, DryServer
 from tests.template.rig import Reference, serve_template
 
 START = [system(f"Be brief. {filler(30)}"), user("Write the notes.")]
 ROUNDS = 3
+SERVED = sweep(["openai-gpt-oss-120b"], FAMILIES)
 # What turns Strata's prompt into the template's own rendering. docs/models.md gives the reasons.
 DIFFERENCES = {
     "deepseek-ai-DeepSeek-V3.1": {
@@ -33,7 +39,8 @@ class Loop:
     """`sent` is the client's copy. `seen` is the conversation as the model wrote it."""
 
     def __init__(self, server, name, replay=lambda turn: turn):
-        self.agent, self.reference, self.name = Agent(server), Reference(server, name), name
+        self.agent = DryAgent(server) if isinstance(server, DryServer) else Agent(server)
+        self.reference, self.name = Reference(server, name), name
         self.thinking, self.replay = family(name).dialect.thinking, replay
         # It thinks only when given an effort.
         self.thinking = None if name == "tencent-Hy3" else self.thinking
@@ -99,11 +106,20 @@ def name(request):
 
 @pytest.fixture(scope="module")
 def server(name):
-    with serve_template(name) as running:
-        yield running
+    return DryServer(name)
 
 
-def test_a_loop_without_its_reasoning_reads_the_floor(server, name):
+def test_a_loop_without_its_reasoning_only_appends(server, name):
+    assert_a_loop_reads_the_floor(server, name)
+
+
+@pytest.mark.parametrize("served", SERVED)
+def test_a_served_loop_without_its_reasoning_reads_the_floor(served):
+    with serve_template(served) as server:
+        assert_a_loop_reads_the_floor(server, served)
+
+
+def assert_a_loop_reads_the_floor(server, name):
     loop = Loop(server, name, forgetful)
     previous = loop.round(0)
     for number in range(1, ROUNDS + 1):
