@@ -17,10 +17,12 @@ from benches.report import as_json, as_markdown, commands_as_markdown
 from benches.results import Results
 from benches.run import Run
 from benches.servers import default_threads
-from benches.speed import SPEED_TESTS
+from benches.shapes import model_of
+from benches.speed import PARTS, SHAPES, SPEED_TESTS
 from benches.table import write_table
 from benches.workloads import WORKLOADS
 from strata.errors import StrataError
+from strata.llama.devices import all_gpus
 from strata.models import resolve
 from tests.support import assets
 
@@ -64,6 +66,7 @@ def _models(given: str | None, short_replies: bool) -> dict[str, Callable[[], Pa
         ),
         "small": lambda: assets.smollm2("Q8_0"),
         "trained": lambda: resolve(f"{assets.SMOLLM3}:Q4_0", assets.CACHE).path,
+        **{shape: partial(model_of, shape) for shape in SHAPES},
     }
     return dict.fromkeys(models, lambda: resolve(given, assets.CACHE).path) if given else models
 
@@ -95,6 +98,7 @@ def _save(folder: Path, results: Results) -> None:
 @click.option("--url-key", envvar="BENCH_URL_KEY", show_envvar=True, help="Its API key.")
 @click.option("--url-model", default="", help="Its name for the model.  [default: its first]")
 @click.option("--servers", help="Those to start: a comma-separated list, all or none.")
+@click.option("--parts", help=f"Of {', '.join(PARTS)}.  [default: all that this machine can run]")
 @click.option("--workloads", help=f"For every server at every length: all, or {', '.join(NAMES)}.")
 @click.option("--contexts", default="8000", callback=_lengths, help="Lengths in tokens.")
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Timed requests per workload.")
@@ -118,6 +122,7 @@ def main(
     url_key: str | None,
     url_model: str,
     servers: str | None,
+    parts: str | None,
     workloads: str | None,
     short_replies: bool,
     chart: bool,
@@ -129,6 +134,13 @@ def main(
         raise click.UsageError("--url needs --model, whose template and vocabulary give the floor")
     entrants = _entrants(servers, llama_server, url, url_key, url_model)
     names = _chosen(workloads, NAMES, "--workloads") if workloads else []
+    # The shapes are models of their own.
+    runnable = [
+        p
+        for p in PARTS
+        if (p != "gpu" or all_gpus()) and not (model and p in ("gpu", "short-passes"))
+    ]
+    options["parts"] = _chosen(parts, PARTS, "--parts") if parts else runnable
     if not (llama_server or servers or url):
         click.echo("No llama-server: docs/performance.md says how to build it.", err=True)
     # A frozen server would outlive this process unless it is killed on the way out.

@@ -22,6 +22,8 @@ class Reply:
     # To the first chunk that has generated content, and to the last.
     first_token_seconds: float = 0.0
     last_token_seconds: float = 0.0
+    # To the last chunk of reasoning.
+    thought_seconds: float = 0.0
     is_finished: bool = False
     reasoning: str = ""
     text: str = ""
@@ -68,6 +70,8 @@ class Reply:
             if self._add_delta(choice.get("delta") or {}):
                 self.first_token_seconds = self.first_token_seconds or seconds
                 self.last_token_seconds = seconds
+                if not (self.text or self.calls):
+                    self.thought_seconds = seconds
         if usage := chunk.get("usage"):
             self.reply_tokens = usage["completion_tokens"]
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
@@ -107,6 +111,11 @@ class Client:
         except httpx.TransportError:
             return None
         return response if response.is_success else None
+
+    def post(self, path: str, body: bytes) -> bool:
+        """Whether the server answers with success."""
+        headers = {"content-type": "application/json"}
+        return self._http.post(path, content=body, headers=headers).is_success
 
     def chat(self, body: Json) -> Reply:
         streamed = body | {"stream": True, "stream_options": {"include_usage": True}}

@@ -1,11 +1,11 @@
 """Which servers there are, and which of them run which workload at which length."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from benches.servers import Launch, LlamaServer, PythonServer, Server, StrataServer
-from benches.speed import SPEED_TESTS
+from benches.speed import GPU_SHAPES, PARTS, SHAPES, SPEED_TESTS
 from benches.workloads import THINKING_BUDGET_TOKENS, WORKLOADS
 
 SHORT_TOKENS = 4000
@@ -15,6 +15,9 @@ CHARTED = ("faithful", "reasoning-dropped")
 _DROPPED, _BUDGET = ("reasoning-dropped",), ("budget-then-edit",)
 _READING = (*CHARTED, "restart", "reminder")
 _COPYING, _NOT_COPYING = ("round",), ("prose", "four-agents")
+_NEW, _COLD, _LOOP = ([f"{shape}-{test}" for shape in SHAPES] for test in ("new", "cold", "loop"))
+_ON_GPU = [f"{shape}-{test}" for shape in GPU_SHAPES for test in ("new", "loop")]
+_WITH_HEAD = [name for name in _ON_GPU if "-head-" in name]
 _MAIN = (*_READING, *_COPYING, *_NOT_COPYING)
 
 
@@ -36,7 +39,13 @@ def _strata(*flags: str, **env: str) -> Callable[[str, Launch], Server]:
 
 def local_entrants(llama_server: Path | None) -> dict[str, Entrant]:
     entrants = {
-        "strata": Entrant(_strata(), (*_MAIN, "misses"), is_default=True),
+        "strata": Entrant(_strata(), (*_MAIN, "misses", *_NEW, *_COLD, *_LOOP), is_default=True),
+        # Beside a GPU a core is free for preparing requests.
+        "strata-core-spared": Entrant(
+            lambda name, at: StrataServer(name, replace(at, threads=max(at.threads - 1, 1))),
+            ("thin-preparing",),
+            is_default=True,
+        ),
         "strata-no-drafts": Entrant(
             _strata("--spec-type", "none"), (*_NOT_COPYING, "misses"), is_default=True
         ),
@@ -58,10 +67,25 @@ def local_entrants(llama_server: Path | None) -> dict[str, Entrant]:
         # On a CPU, flash attention is faster for long reads and slower for small batches.
         off = "--flash-attn", "off"
         entrants |= {
-            "llama-server": llama(_READING),
-            "llama-server-alt": llama((*CHARTED, *_COPYING, "prose"), *off),
-            "llama-server-ngram-mod": llama(_COPYING, *off, "--spec-type", "ngram-mod"),
-            "llama-server-ngram-simple": llama(_COPYING, *off, "--spec-type", "ngram-simple"),
+            "llama-server": llama((*_READING, *_NEW, *_COLD)),
+            "llama-server-alt": llama(
+                (*CHARTED, *_COPYING, "prose", "thin-new", "thin-cold", "thin-loop"), *off
+            ),
+            "llama-server-ngram-mod": llama(
+                (*_COPYING, "thin-loop"), *off, "--spec-type", "ngram-mod"
+            ),
+            "llama-server-ngram-simple": llama(
+                (*_COPYING, "thin-loop"), *off, "--spec-type", "ngram-simple"
+            ),
+            "llama-server-alt-bs": llama(("thin-new",), *off, "-bs"),
+            "llama-server-alt-bs-ngram": llama(
+                ("thin-loop",), *off, "-bs", "--spec-type", "ngram-mod"
+            ),
+            "llama-server-ub": llama(_COLD[1:], "-ub", "2048"),
+            "llama-server-bs": llama(_ON_GPU, "-bs"),
+            "llama-server-bs-ngram-mod": llama(_ON_GPU, "-bs", "--spec-type", "ngram-mod"),
+            "llama-server-bs-ngram-simple": llama(_ON_GPU, "-bs", "--spec-type", "ngram-simple"),
+            "llama-server-bs-mtp": llama(_WITH_HEAD, "-bs", "--spec-type", "ngram-mod,draft-mtp"),
         }
     return entrants
 
@@ -78,6 +102,8 @@ class Plan:
     contexts: Sequence[int]
     # Run by every server at every length. Empty for each entrant's own choice.
     workloads: Sequence[str] = field(default_factory=tuple)
+    # What those choices are taken from.
+    parts: Sequence[str] = PARTS
     rounds: int = 3
     threads: int = 1
     floor_tokens: int = 64
@@ -89,6 +115,8 @@ class Plan:
         pairs = {
             name: [s for s, e in self.entrants.items() if name in (self.workloads or e.workloads)]
             for name in names
+            if self.workloads
+            or (SPEED_TESTS[name].part if name in SPEED_TESTS else "cache") in self.parts
         }
         return {name: servers for name, servers in pairs.items() if servers}
 

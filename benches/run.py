@@ -8,20 +8,21 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from importlib.metadata import version
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
 from tqdm import tqdm
 
+from benches import short_passes
 from benches.agent import REPLY_TOKENS, TOOLS, Agent, Probe, Scene
 from benches.client import WorkloadError
 from benches.limit import BareModel, Limit
 from benches.plan import SPEED_CONTEXT_TOKENS, Plan
 from benches.results import Figure, Results, Row, Sample
 from benches.servers import Launch, Server
-from benches.speed import SPEED_TESTS
+from benches.speed import GPU_SHAPES, SHAPES, SPEED_TESTS
 from benches.token_counter import TokenCounter
 from benches.workloads import WORKLOADS
 from strata.errors import StartupError
@@ -52,6 +53,8 @@ class Stage:
         self.bare = BareModel(model, plan.threads) if plan.measure_limit else None
         # llama-server shares no cells between its slots, so four agents each need their own.
         room = 2 * scene.context_tokens + max(8, plan.rounds + 1) * REPLY_TOKENS
+        if model.stem == "thin":
+            room = 2 * short_passes.PREPARED_TOKENS
         self._launch = Launch(
             model=model,
             ctx_size=min(room, scene.counter.trained_tokens),
@@ -91,10 +94,17 @@ class Run:
                             self._workload(stage, workload, servers[:: -1 if number % 2 else 1])
             tests = plan.servers_of(SPEED_TESTS)
             for kind, names in groupby(tests, lambda name: SPEED_TESTS[name].model):
-                with self._stage(f"speed on the {kind} model", kind, SPEED_CONTEXT_TOKENS) as stage:
-                    for name in names:
-                        self._speed_test(stage, name, tests[name])
+                self._speed_tests(kind, {name: tests[name] for name in names})
         return self.results
+
+    def _speed_tests(self, kind: str, tests: dict[str, list[str]]) -> None:
+        tokens = short_passes.CONTEXT_TOKENS if kind in SHAPES else SPEED_CONTEXT_TOKENS
+        every = list(dict.fromkeys(chain(*tests.values())))
+        # A GPU has room for one server at a time.
+        for group in [[server] for server in every] if kind in GPU_SHAPES else [every]:
+            with self._stage(f"speed on the {kind} model", kind, tokens) as stage:
+                for name, servers in tests.items():
+                    self._speed_test(stage, name, [s for s in servers if s in group])
 
     @contextmanager
     def _stage(self, name: str, kind: str, tokens: int) -> Iterator[Stage]:
@@ -112,7 +122,8 @@ class Run:
             closing(Stage(self._plan, model, scene, Path(scratch))) as stage,
         ):
             yield stage
-            self.results.commands[name] = {n: s.description for n, s in stage.servers.items()}
+            commands = self.results.commands.setdefault(name, {})
+            commands |= {n: server.description for n, server in stage.servers.items()}
             self._save(self.results)
 
     @contextmanager
@@ -150,9 +161,9 @@ class Run:
 
         agent.after_probe = time_the_limit
         with server.running_alone() as usage:
-            before = server.read_ahead_tokens()
+            before = server.metrics().get("read_ahead_tokens")
             WORKLOADS[agent.name].run(agent, self._plan.rounds)
-            after = server.read_ahead_tokens()
+            after = server.metrics().get("read_ahead_tokens")
         if before is not None and after is not None:
             # A restart sets the counter back to zero.
             ahead = after - before if after >= before else after
@@ -167,6 +178,8 @@ class Run:
 
     def _speed_test(self, stage: Stage, test: str, servers: list[str]) -> None:
         values: defaultdict[tuple[str, str], dict[int, float]] = defaultdict(dict)
+        model = SPEED_TESTS[test].model
+        prefix = f"`{model}`, " if model in SHAPES else ""
         for lap in range(self._plan.laps(test)):
             for server in servers[:: -1 if lap % 2 else 1]:
                 with self._turn(f"{test}, {server}"):
@@ -175,6 +188,6 @@ class Run:
                     with agent.server.running_alone():
                         figures = SPEED_TESTS[test].run(agent, self._plan.rounds)
                     for name, value in figures.items():
-                        values[name, server][lap] = value
+                        values[prefix + name, server][lap] = value
         self.results.figures += [Figure(*key, laps) for key, laps in values.items()]
         self._save(self.results)

@@ -54,10 +54,11 @@ class Server:
     def chat(self, body: Json) -> Reply:
         return self.client.chat({"model": self._model or self._first_model()} | body)
 
-    def read_ahead_tokens(self) -> int | None:
-        metrics = self.client.get("/metrics")
-        found = metrics and re.search(r"^strata_read_ahead_tokens_total (\S+)", metrics.text, re.M)
-        return round(float(found[1])) if found else None
+    def metrics(self) -> dict[str, float]:
+        """Strata's counters that have no label. Another server has none."""
+        page = self.client.get("/metrics")
+        found = re.findall(r"^strata_(\w+)_total (\S+)", page.text if page else "", re.M)
+        return {name: float(value) for name, value in found}
 
     def pause(self, seconds: float) -> None:
         """The user reads an answer."""

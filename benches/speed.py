@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Literal
 
-from benches import writing
+from benches import short_passes, writing
 from benches.agent import BRIEF, Agent, past_round, text
 from benches.results import Figures
 
@@ -14,6 +13,10 @@ PREFILL = "cold prefill, tokens/s"
 DECODE = "decode, tokens/s"
 PARALLEL = "four agents, tokens/s"
 IDLE = "time beside idle conversations / alone"
+
+GPU_SHAPES = ("35B-A3B", "35B-A3B-head", "27B", "27B-head")
+SHAPES = ("thin", *GPU_SHAPES)
+PARTS = ("cache", "short-passes", "trained", "gpu")
 
 _PROMPT_TOKENS = 1024
 _DECODE_TOKENS = 128
@@ -81,9 +84,23 @@ def idle(agent: Agent, rounds: int) -> Figures:
 class SpeedTest:
     run: Callable[[Agent, int], Figures]
     # Tests in a row that have the same model share its servers.
-    model: Literal["fixture", "small", "trained"]
+    model: str
     # For each of `--rounds`. A close ratio needs more.
     laps: int = 1
+
+    @property
+    def part(self) -> str:
+        if self.model in GPU_SHAPES:
+            return "gpu"
+        return {"thin": "short-passes", "trained": "trained"}.get(self.model, "cache")
+
+
+def _on_shape(shape: str) -> dict[str, SpeedTest]:
+    return {
+        f"{shape}-new": SpeedTest(short_passes.new_text, shape),
+        f"{shape}-cold": SpeedTest(short_passes.cold_prefill, shape),
+        f"{shape}-loop": SpeedTest(short_passes.tool_loop, shape),
+    }
 
 
 # `idle` comes first, while its server holds nothing else.
@@ -92,7 +109,10 @@ SPEED_TESTS = {
     "parallel": SpeedTest(parallel, "fixture"),
     "misses": SpeedTest(writing.misses, "fixture", laps=5),
     "raw": SpeedTest(raw, "small"),
-    "round": SpeedTest(writing.agent_round, "trained"),
-    "prose": SpeedTest(writing.prose, "trained", laps=2),
+    **_on_shape("thin"),
+    "thin-preparing": SpeedTest(short_passes.preparing, "thin"),
+    **{name: test for shape in GPU_SHAPES for name, test in _on_shape(shape).items()},
+    "round": SpeedTest(writing.agent_round, "trained", laps=2),
+    "prose": SpeedTest(writing.prose, "trained", laps=4),
     "four-agents": SpeedTest(writing.four_agents, "trained", laps=2),
 }

@@ -56,14 +56,20 @@ def _measures(results: Results) -> Iterator[tuple[str, list[Series]]]:
                 )
         yield f"First token at {tokens:,}: {WORKLOADS[name].title}", series
     for name in dict.fromkeys(figure.name for figure in results.figures):
-        unit = {writing.ROUND: "s", IDLE: "times"}.get(name, "tokens/s")
-        is_time = unit != "tokens/s"
+        title, _, unit = name.partition(", in ")
+        unit = unit or {writing.ROUND: "s", IDLE: "times"}.get(name, "tokens/s")
+        is_time, decimals = unit != "tokens/s", {"ms": 3, "s": 2, "%": 0}.get(unit, 1)
         figures = [figure for figure in results.figures if figure.name == name]
-        yield name, [Series(f.server, f.laps, is_time, f"{f.value:,.1f} {unit}") for f in figures]
+        yield (
+            title,
+            [Series(f.server, f.laps, is_time, f"{f.value:,.{decimals}f} {unit}") for f in figures],
+        )
 
 
 def _compared(name: str, series: Sequence[Series]) -> Iterator[tuple[str, ...]]:
     own = next((one for one in series if one.server == "strata"), None)
+    if len(series) == 1 and name.startswith("`"):
+        yield name, series[0].shown, "", "", ""
     for peer in _PEERS:
         settings = [one for one in series if one.server.startswith(peer)]
         if own and settings:

@@ -40,7 +40,7 @@ def test_the_table_pairs_laps_with_the_peers_best_setting(tmp_path):
     page.write_text("Before\n<!-- make bench -->\nold\n<!-- end -->\nAfter\n")
     write_table(results, page)
     text = page.read_text()
-    assert "| 4.0 s | 8.0 s | `llama-server-alt` | **2.00** (1.50 to 3.00) |" in text
+    assert "| 4.00 s | 8.00 s | `llama-server-alt` | **2.00** (1.50 to 3.00) |" in text
     assert text.startswith("Before") and text.endswith("After\n") and "old" not in text
 
 
