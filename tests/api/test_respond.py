@@ -4,6 +4,7 @@ import json
 import socket
 import threading
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import llama_cpp
@@ -165,6 +166,14 @@ def test_overload_asks_for_a_retry(server, protocol, monkeypatch):
     expected = (529, "overloaded_error") if protocol == "messages" else (503, "server_error")
     assert (response.status_code, error_in(protocol, response.json())["type"]) == expected
     assert 0 < int(response.headers["retry-after"]) < 60
+
+
+def test_no_request_starts_once_the_models_file_has_changed(server, monkeypatch):
+    # Only as the routes see it: the server itself would end this process.
+    changed = SimpleNamespace(have_changed=lambda: True)
+    monkeypatch.setitem(server.app.state, "model_files", changed)
+    response = server.http.post(PATHS["chat"], json=body("chat"))
+    assert response.status_code == 503 and "has changed" in response.json()["error"]["message"]
 
 
 @each_protocol

@@ -22,8 +22,10 @@ from tests.support.assets import scripted
 from tests.support.cold import TOLERANCE, ColdModel
 from tests.support.process import PATIENCE_SECONDS, STRATA, launch, wait_for
 from tests.support.programs import program, unavailable
+from tests.support.sweeps import full_only, sweep
 
-KILLS_PER_FOLDER = 25
+KILLS_PER_FOLDER = sweep(2, 25)
+FOLDER_SEEDS = sweep([1], [1, 2])
 MAX_ROUNDS = 10
 
 
@@ -82,8 +84,8 @@ def alter(path):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("damage", [truncate, alter, os.unlink])
-@pytest.mark.parametrize("which", [slice(None), slice(0, None, 2)], ids=["all", "half"])
+@pytest.mark.parametrize("damage", sweep([alter], [truncate, alter, os.unlink]))
+@pytest.mark.parametrize("which", sweep([slice(None)], [slice(None), slice(0, None, 2)]))
 def test_damaged_state_costs_only_a_read(saved, cold, damage, which):
     folder, loop = saved
     for path in state_files(folder)[which]:
@@ -95,7 +97,7 @@ def test_damaged_state_costs_only_a_read(saved, cold, damage, which):
 @pytest.mark.parametrize(
     "mount",
     [
-        'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0"',
+        pytest.param('mount --bind "$0" "$0" && mount -o remount,bind,ro "$0"', marks=full_only),
         'cd "$0" && mount -t tmpfs -o size=32m none "$0" && cp -a . "$0" && cd / '
         '&& ! cat /dev/zero 2>/dev/null > "$0/filler"',
     ],
@@ -143,6 +145,7 @@ def kill_repeatedly(folder, seed):
     for kill in range(KILLS_PER_FOLDER):
         with ThreadPoolExecutor() as pool, launch(scripted(), *flags, cache_dir=folder) as server:
             work = [pool.submit(keep_busy, server, a, 1000 * n) for n, a in enumerate(agents)]
+            wait_for(lambda: any(loop.replies for loop in agents[0]), "a finished turn")
             time.sleep(moments.uniform(0, 1))
             if kill % 5 == 0:
                 kill_during_a_write(server, folder)
@@ -159,10 +162,10 @@ def kill_repeatedly(folder, seed):
     return loops
 
 
-def test_fifty_kills_lose_no_finished_turn_and_change_no_reply(tmp_path, cold):
+def test_kills_lose_no_finished_turn_and_change_no_reply(tmp_path, cold):
     # Two folders at once, since most of the time goes to starting Python.
     with ThreadPoolExecutor() as pool:
-        runs = [pool.submit(kill_repeatedly, tmp_path / str(seed), seed) for seed in (1, 2)]
+        runs = [pool.submit(kill_repeatedly, tmp_path / str(seed), seed) for seed in FOLDER_SEEDS]
     for loops in (run.result() for run in runs):
         assert any(len(loop.replies) > 1 for loop in loops)
         assert max(cold.error(*loop.replies) for loop in loops) < TOLERANCE

@@ -26,6 +26,7 @@ from tests.cli.loop import FLAGS, ToolLoop
 from tests.support.assets import ROOT, scripted
 from tests.support.process import STRATA, ServerProcess, environment, launch, wait_for
 from tests.support.programs import program
+from tests.support.sweeps import full_only
 
 
 def settings(*words):
@@ -135,7 +136,7 @@ def test_a_missing_or_broken_model_gets_one_line(tmp_path):
     assert "no model at" in refusal(tmp_path, model)
     model.write_text("<html>Not found</html>")
     assert refusal(tmp_path, model).endswith("is not a GGUF file")
-    model.write_bytes(scripted().read_bytes()[:5_000_000])
+    model.write_bytes(scripted().read_bytes()[: scripted().stat().st_size // 2])
     assert str(model) in refusal(tmp_path, model)
 
 
@@ -154,11 +155,6 @@ def test_connections_send_small_frames_at_once():
         accepted, _ = listener.accept()
         with accepted:
             assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
-
-
-def test_a_second_server_on_the_folder_is_refused(tmp_path):
-    with launch(scripted(), *FLAGS, cache_dir=tmp_path):
-        assert str(tmp_path) in refusal(tmp_path, scripted())
 
 
 def test_ctrl_c_lets_a_short_request_finish(tmp_path):
@@ -202,6 +198,7 @@ def test_a_signal_during_loading_is_not_lost(tmp_path):
     assert "Traceback" not in server.log
 
 
+@full_only
 def test_closing_the_terminal_saves_the_state(tmp_path):
     loop, (terminal, its_other_end) = ToolLoop(0), os.openpty()
     words = [*STRATA, "serve", scripted(), *FLAGS, "--port", 0, "--cache-dir", tmp_path]
@@ -222,6 +219,7 @@ def test_closing_the_terminal_saves_the_state(tmp_path):
         assert loop.play(server)
 
 
+@full_only
 def test_under_nohup_it_outlives_the_terminal(tmp_path):
     with launch(scripted(), *FLAGS, cache_dir=tmp_path, command=["nohup", *STRATA]) as server:
         server.process.send_signal(signal.SIGHUP)

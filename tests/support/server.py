@@ -123,6 +123,7 @@ class RunningServer:
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False, verify=False)
         self._server = Server(self.service, listener)
         self._server.grace_seconds = 0
+        self.app = self._server.config.app
         self._thread = threading.Thread(target=self._server.run, daemon=True)
         self._thread.start()
 

@@ -1,5 +1,6 @@
-"""A request that is refused gets a row in its caller's list, and is counted by its cause."""
+"""A request that is refused gets a line in the log, a row in its caller's list, and is counted."""
 
+import logging
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +13,11 @@ from strata.api.body import decode
 from strata.api.failures import ClientLeftError, failure_response
 from strata.api.respond import Http
 from strata.errors import ContextOverflowError, InvalidRequestError
+from strata.monitor.lines import quoted
+from strata.monitor.requests import without_ids
 from strata.request import Scope
+
+log = logging.getLogger(__name__)
 
 _CAUSES = {
     401: "unauthorized",
@@ -53,7 +58,7 @@ def _has_left(error: Exception) -> bool:
     return broke_off or isinstance(error, ClientLeftError)
 
 
-def _note(http: Http, error: Exception, status: int, message: str | None) -> None:
+def _note(http: Http, error: Exception, status: int, message: str) -> None:
     privacy, scope = _Privacy(), None
     with suppress(InvalidRequestError):
         privacy = decode(http.state.get("body", b""), _Privacy)
@@ -64,7 +69,8 @@ def _note(http: Http, error: Exception, status: int, message: str | None) -> Non
         cause, prompt_tokens = "context_overflow", error.prompt_tokens
     # Such a message may quote the request.
     if privacy.strata_checkpoint is False and isinstance(error, InvalidRequestError):
-        message = None
-    path = http.scope["path"]
+        message = "a one-off request is not valid; only its client is told why"
+    path, message = without_ids(http.scope["path"]), without_ids(message)
+    log.warning("%s refused with %d: %s", quoted(path), status, quoted(message))
     route = _ROUTES.get(path.removeprefix("/v1"), path)
     http.app.state.service.monitor.refused(scope, route, cause, message, prompt_tokens)

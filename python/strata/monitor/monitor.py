@@ -14,7 +14,7 @@ from strata.events import Finished, Report
 from strata.monitor.console import PROGRESS
 from strata.monitor.lines import clipped, decode_line, finished_line, prefill_line, quoted
 from strata.monitor.metrics import Metrics
-from strata.monitor.requests import RequestLog, RequestView, short_id, without_ids, without_text
+from strata.monitor.requests import RequestLog, RequestView, short_id, without_text
 from strata.request import Scope
 
 log = logging.getLogger(__name__)
@@ -147,16 +147,18 @@ class Monitor:
         log.warning("%s %s failed: %s", request.view.route, request.view.id, quoted(message))
 
     def refused(
-        self, scope: Scope | None, route: str, cause: str, message: str | None, prompt_tokens: int
+        self, scope: Scope | None, route: str, cause: str, message: str, prompt_tokens: int
     ) -> None:
         """It was never queued. A caller without a valid key has no scope, and no list."""
         self.metrics.refused(cause)
         if scope is None:
             return
-        route, error = without_ids(clipped(route)), message and without_ids(clipped(message))
-        view = RequestView(short_id(secrets.token_hex()), route, time.time(), prompt_tokens)
+        view = RequestView(
+            short_id(secrets.token_hex()), clipped(route), time.time(), prompt_tokens
+        )
+        view.state, view.refused, view.error = "failed", cause, clipped(message)
         with self._lock:
-            self._ended.add(scope, replace(view, state="failed", refused=cause, error=error))
+            self._ended.add(scope, view)
 
     def dropped(self, cause: str, reason: str) -> None:
         """The server closed a connection, before it knew of a whole request."""
