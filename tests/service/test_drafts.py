@@ -5,7 +5,7 @@ import json
 import pytest
 
 from strata.engine.drafts.costs import LearnedCurve
-from tests.support.agent import TOOLS, Agent
+from tests.support.agent import TOOLS, Agent, narrow
 from tests.support.assets import scripted
 from tests.support.cold import TOLERANCE, WITH_IDS, ColdModel
 from tests.support.drafts import dictate_drafts, evaluate_every_proposal
@@ -60,7 +60,7 @@ def test_a_loop_reads_the_floor_and_has_a_cold_reads_logprobs(agent, memory, mon
     for answer in answers[1:]:
         answer.assert_floor()
         assert 0 < answer.body["timings"]["draft_n_accepted"] < answer.body["timings"]["draft_n"]
-    cold = ColdModel(scripted(memory))
+    cold = ColdModel(narrow(memory))
     assert cold.error(*(answer.body for answer in answers)) < TOLERANCE
     cold.close()
 
