@@ -61,12 +61,15 @@ class Chain:
         # Three words for each: its id, its logit and room for its probability.
         self.candidates = np.empty(3 * tokenizer.size, np.uint32)
         self._first = pointer_to(self.candidates, llama_cpp.llama_token_data)
+        self._array = llama_cpp.llama_token_data_array()
+        self._pointer = ctypes.pointer(self._array)
 
     def choose(self, count: int, *, is_sorted: bool) -> int:
         """Pick from so many of `candidates`, which this reorders."""
-        array = llama_cpp.llama_token_data_array(self._first, count, -1, is_sorted)
+        array = self._array
+        array.data, array.size, array.selected, array.sorted = self._first, count, -1, is_sorted
         apply = _apply_to_few if count <= _FEW_CANDIDATES else llama_cpp.llama_sampler_apply
-        apply(self._handle, ctypes.pointer(array))
+        apply(self._handle, self._pointer)
         return int(array.data[array.selected].id)
 
     def accept(self, token: int) -> None:
