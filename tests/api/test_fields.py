@@ -2,23 +2,13 @@
 
 import json
 import re
-from uuid import uuid4
 
 import anthropic
 import openai
 import pytest
-from anthropic.types.beta import message_create_params as messages_params
-from openai.types import completion_create_params as completions_params
-from openai.types.chat import completion_create_params as chat_params
-from openai.types.responses import response_create_params as responses_params
 
-from strata.api.chat.request import ChatBody
-from strata.api.completions import CompletionBody
-from strata.api.messages.request import MessagesBody
-from strata.api.responses.wire import ResponsesBody
 from tests.api.wire import PATHS, SCHEMA, body, counting_reads, floor_of, post, thought
 from tests.support.agent import SLACK_TOKENS, call_text, filler
-from tests.support.assets import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -28,22 +18,6 @@ CITY = {
     "required": ["city"],
     "additionalProperties": False,
 }
-
-
-@pytest.fixture
-def gpt(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="any", max_retries=0)
-
-
-@pytest.fixture
-def claude(server):
-    return anthropic.Anthropic(base_url=server.url, api_key="any", max_retries=0, timeout=60)
-
-
-@pytest.fixture
-def own():
-    """Arguments that give a test a cache of its own."""
-    return {"model": "m", "extra_body": {"cache_salt": uuid4().hex}}
 
 
 def prompt_of(server):
@@ -286,18 +260,3 @@ def test_streamed_log_probabilities_come_with_their_text(server, gpt):
     for chunk in gpt.completions.create(model="m", prompt="A", logprobs=1, stream=True):
         if (choice := chunk.choices[0]).text:
             assert "".join(choice.logprobs.tokens) == choice.text
-
-
-@pytest.mark.parametrize(
-    ("params", "ours"),
-    [
-        (chat_params.CompletionCreateParamsBase, ChatBody),
-        (completions_params.CompletionCreateParamsBase, CompletionBody),
-        (responses_params.ResponseCreateParamsBase, ResponsesBody),
-        (messages_params.MessageCreateParamsBase, MessagesBody),
-    ],
-)
-def test_every_field_of_the_sdks_is_read_or_documented_as_ignored(params, ours):
-    section = (ROOT / "docs/api.md").read_text().partition("## Ignored on purpose\n")[2]
-    ignored = set(re.findall(r"`(\w+)`", section.partition("\n#")[0]))
-    assert params.__annotations__.keys() - {*ours.__struct_fields__} - ignored == set()

@@ -1,6 +1,8 @@
+import json
+
 import pytest
 
-from strata.api.responses.archive import Archive
+from strata.api.archive import Archive
 from strata.request import Scope
 from tests.api.wire import PATHS, TOOLS, body, floor_of, post, stream, thought
 from tests.support.agent import SLACK_TOKENS, call_text
@@ -69,7 +71,7 @@ def test_deleting_a_parent_spares_its_children(server, first):
     stored = Archive(server.service.records).history(Scope("", "s"), second["id"])
     roles = [message.role for message in stored.messages]
     assert roles == ["user", "assistant", "tool", "assistant"]
-    assert stored.setup.instructions == "Be brief."
+    assert json.loads(stored.setup)["instructions"] == "Be brief."
 
 
 def test_a_turn_goes_with_the_last_response_that_needs_it(server, first):

@@ -6,26 +6,11 @@ import math
 import pytest
 from msgspec.structs import replace
 
-from strata.api.body import decode
-from strata.api.chat import request as chat
-from strata.api.messages import request as messages
-from strata.api.responses.archive import Archive
-from strata.api.responses.request import translate
-from strata.api.responses.wire import ResponsesBody
 from strata.errors import InvalidRequestError
 from strata.request import JsonOutput, Message, Scope, Tool, ToolCall, ToolChoice
-from tests.api.wire import PATHS, SCHEMA, TOOLS, body
+from tests.api.wire import PATHS, SCHEMA, TOOLS, body, parse
 
 each_protocol = pytest.mark.parametrize("protocol", PATHS)
-
-
-def parse(protocol, request):
-    raw = request if isinstance(request, bytes) else json.dumps(request).encode()
-    if protocol == "chat":
-        return chat.to_request(decode(raw, chat.ChatBody), "me")
-    if protocol == "messages":
-        return messages.to_request(decode(raw, messages.MessagesBody), "me")
-    return translate(decode(raw, ResponsesBody), "me", Archive(None)).request
 
 
 def blocks(*texts, kind="text"):

@@ -4,6 +4,11 @@ import json
 from contextlib import contextmanager
 from uuid import uuid4
 
+from strata.api.archive import Archive
+from strata.api.body import decode
+from strata.api.chat import request as chat
+from strata.api.messages import request as messages
+from strata.api.responses import request as responses
 from tests.support import agent
 
 PATHS = {
@@ -26,6 +31,18 @@ def body(protocol, text="Hello", /, **fields):
     if protocol == "messages":
         start["thinking"] = {"type": "adaptive"}
     return start | {history: [{"role": "user", "content": text}]} | fields
+
+
+def parse(protocol, request, sees_images=False):
+    """The `Request` that a body becomes, without a server."""
+    raw = request if isinstance(request, bytes) else json.dumps(request).encode()
+    if protocol == "chat":
+        return chat.to_request(decode(raw, chat.ChatBody), "me", sees_images)
+    if protocol == "messages":
+        given = decode(raw, messages.MessagesBody)
+        return messages.translate(given, "me", sees_images=sees_images).request
+    given = decode(raw, responses.ResponsesBody)
+    return responses.translate(given, "me", Archive(None), sees_images=sees_images).request
 
 
 def post(server, protocol, request, **options):

@@ -1,9 +1,9 @@
 """The fields that every route accepts: sampling, and Strata's extensions."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from strata.api.limits import (
     MAX_GRAMMAR_CHARACTERS,
@@ -11,43 +11,69 @@ from strata.api.limits import (
     MAX_STOP_CHARACTERS,
     MAX_STOP_STRINGS,
     MAX_TOP_LOGPROBS,
+    MAX_WRAP_UP_CHARACTERS,
     check_count,
     check_schema,
 )
+from strata.api.table import COMMON, Table
+from strata.api.thinking import Budget as Budget
+from strata.api.thinking import ThinkingFields, first_given
 from strata.errors import InvalidRequestError
 from strata.request import Conversation, JsonOutput, RawPrompt, Request, Sampling, Scope
 
 # The bounds keep values within llama.cpp's C types. As in llama-server, -1 means "no limit".
 Count = Annotated[int, Meta(ge=-1, lt=2**31)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
-Budget = Annotated[int, Meta(ge=-1)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-100, le=100)]
-Bias = Annotated[float, Meta(ge=-1e30, le=1e30)] | bool
+Repetition = Annotated[float, Meta(ge=0.01, le=100)]
+Real = Annotated[float, Meta(ge=-1e30, le=1e30)]
+Bias = Real | bool
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
-class CommonFields(Struct, kw_only=True):
+class CommonFields(ThinkingFields, kw_only=True):
+    table: ClassVar[Table] = COMMON
+
     model: str | None = None
     stream: bool | None = None
+    stop: str | list[str] | None = None
+    max_tokens: Budget | None = None
+    max_completion_tokens: Budget | None = None
+    n_predict: Budget | None = None
 
+    # Each field of `Sampling`, under its own name. The sampler checks what is not bounded here.
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_k: Count | None = None
     top_p: Probability | None = None
     min_p: Probability | None = None
     typical_p: Probability | None = None
-    repeat_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    top_n_sigma: Real | None = None
+    repeat_penalty: Repetition | None = None
     repeat_last_n: Count | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
+    dry_multiplier: Real | None = None
+    dry_base: Real | None = None
+    dry_allowed_length: Count | None = None
+    dry_penalty_last_n: Count | None = None
+    dry_sequence_breakers: tuple[str, ...] | None = None
+    xtc_probability: Probability | None = None
+    xtc_threshold: Probability | None = None
+    dynatemp_range: Penalty | None = None
+    dynatemp_exponent: Penalty | None = None
+    mirostat: Count | None = None
+    mirostat_tau: Real | None = None
+    mirostat_eta: Real | None = None
     seed: int | None = None
     logit_bias: dict[TokenId, Bias] | list[tuple[TokenId, Bias]] | None = None
+    ignore_eos: bool | None = None
+    # vLLM's name for `repeat_penalty`.
+    repetition_penalty: Repetition | None = None
 
     grammar: str | None = None
     json_schema: dict[str, Any] | None = None
 
-    enable_thinking: bool | None = None
-    reasoning_budget_tokens: Budget | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None
     strata_checkpoint: bool | None = None
@@ -58,15 +84,18 @@ class CommonFields(Struct, kw_only=True):
         prompt: Conversation | RawPrompt,
         owner: str,
         route: str,
-        max_tokens: int | None,
+        max_tokens: int | None = None,
         stop: str | list[str] | None = None,
         output: tuple[str, JsonOutput | None] = ("", None),
     ) -> Request:
-        """`output` is the protocol's own field for an answer in JSON, and what that asks for."""
+        """The last three are from the protocol's own fields; `output` has that field's name."""
+        limit = first_given(self.n_predict, self.max_completion_tokens, max_tokens, self.max_tokens)
         given = dict([output])
         grammar = self.grammar or None
         check_count(grammar or "", MAX_GRAMMAR_CHARACTERS, "characters", "grammar")
         check_count((grammar or "").split("::=")[1:], MAX_GRAMMAR_RULES, "rules", "grammar")
+        wrap_up = self.reasoning_budget_message or ""
+        check_count(wrap_up, MAX_WRAP_UP_CHARACTERS, "characters", "reasoning_budget_message")
         if self.json_schema is not None:
             check_schema(self.json_schema, "json_schema")
             given["json_schema"] = JsonOutput(self.json_schema)
@@ -79,30 +108,22 @@ class CommonFields(Struct, kw_only=True):
             scope=Scope(owner, self.cache_salt or ""),
             route=route,
             sampling=self._sampling(),
-            max_tokens=None if max_tokens == -1 else max_tokens,
-            stop=_stop_strings(stop),
+            max_tokens=None if limit == -1 else limit,
+            stop=_stop_strings(stop or self.stop),
             output=next(filter(None, given.values()), None),
             grammar=grammar,
-            reasoning_budget_tokens=self.reasoning_budget_tokens,
+            reasoning_budget_tokens=self.budget_tokens,
+            reasoning_budget_message=self.reasoning_budget_message,
             save_state=self.strata_checkpoint is not False,
         )
 
     def _sampling(self) -> Sampling:
-        biases = dict(self.logit_bias or {})
-        return Sampling(
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            typical_p=self.typical_p,
-            repeat_penalty=self.repeat_penalty,
-            repeat_last_n=self.repeat_last_n,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            seed=self.seed,
-            # llama-server's way to ban a token is `false`.
-            logit_bias={id: -math.inf if b is False else float(b) for id, b in biases.items()},
-        )
+        given = {name: getattr(self, name) for name in Sampling.__struct_fields__}
+        given["repeat_penalty"] = first_given(self.repeat_penalty, self.repetition_penalty)
+        # llama-server's way to ban a token is `false`.
+        biases = dict(self.logit_bias or {}).items()
+        given["logit_bias"] = {id: -math.inf if b is False else float(b) for id, b in biases}
+        return Sampling(**given)
 
 
 def _stop_strings(stop: str | list[str] | None) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from strata import __version__
 from strata.api.access import owner_of
-from strata.api.body import decode
+from strata.api.body import read_body
 from strata.api.chat.request import ChatBody, to_request
 from strata.api.fields import TokenId
 from strata.api.limits import MAX_DETOKENIZE_TOKENS, MAX_TOKENIZE_CHARACTERS, check_count
@@ -59,7 +59,7 @@ async def props(request: Http) -> Json:
 @post("/tokenize", status_code=200)
 async def tokenize(request: Http) -> Response[bytes]:
     service: Service = request.app.state.service
-    body = decode(await request.body(), TokenizeBody)
+    body = await read_body(request, TokenizeBody)
     check_count(body.content, MAX_TOKENIZE_CHARACTERS, "characters", "content")
     work = service.aside(_tokenized, body, service.model.vocabulary)
     return Response(await while_connected(request, work), media_type="application/json")
@@ -87,7 +87,8 @@ def _piece(data: bytes) -> str | list[int]:
 @post("/detokenize", status_code=200)
 async def detokenize(request: Http) -> Json:
     service: Service = request.app.state.service
-    ids, vocabulary = decode(await request.body(), DetokenizeBody).tokens, service.model.vocabulary
+    body = await read_body(request, DetokenizeBody)
+    ids, vocabulary = body.tokens, service.model.vocabulary
     check_count(ids, MAX_DETOKENIZE_TOKENS, "tokens", "tokens")
     if max(ids, default=0) >= vocabulary.size:
         raise InvalidRequestError(f"token ids must be below {vocabulary.size}", "tokens")
@@ -100,9 +101,8 @@ async def detokenize(request: Http) -> Json:
 @post("/apply-template", status_code=200)
 async def apply_template(request: Http) -> Json:
     service: Service = request.app.state.service
-    asked = to_request(
-        decode(await request.body(), ChatBody), owner_of(request), sees_images(request)
-    )
+    body = await read_body(request, ChatBody)
+    asked = to_request(body, owner_of(request), sees_images(request))
     return {"prompt": await while_connected(request, service.prompt_text(asked))}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from litestar import Response, post
 
 from strata.api.access import owner_of
-from strata.api.body import decode
+from strata.api.body import read_body
 from strata.api.chat.reply import ChatWriter
 from strata.api.chat.request import ChatBody, to_request
 from strata.api.respond import Http, respond, sees_images, start
@@ -17,7 +17,7 @@ from strata.api.respond import Http, respond, sees_images, start
 
 @post(["/v1/chat/completions", "/chat/completions"], status_code=200)
 async def create_chat_completion(request: Http) -> Response[Any]:
-    body = decode(await request.body(), ChatBody)
+    body = await read_body(request, ChatBody)
     reply = await start(request, to_request(body, owner_of(request), sees_images(request)))
     return await respond(request, reply, ChatWriter(body, reply))
 

@@ -1,20 +1,17 @@
 """A chat body as a `Request`."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from strata.api.choices import ChoiceFields
 from strata.api.constraints import PLAIN_TEXT, OutputFormat, tool_choice
-from strata.api.conversation import (
-    AssistantTurn,
-    Content,
-    ConversationBuilder,
-    check_messages,
-    json_text,
-)
-from strata.api.fields import Budget, TopLogprobs
+from strata.api.conversation import AssistantTurn, ConversationBuilder, check_messages, json_text
+from strata.api.fields import TopLogprobs
+from strata.api.parts import Content
+from strata.api.table import CHAT, Table
+from strata.errors import InvalidRequestError
 from strata.request import Message, Request, ToolCall, ToolChoice
 
 
@@ -30,7 +27,9 @@ class Call(Struct, gc=False):
 
 class ChatMessage(Struct, gc=False):
     role: str
+    name: str | None = None
     content: Content = None
+    refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
     tool_calls: list[Call] | None = None
@@ -64,13 +63,14 @@ class ResponseFormat(OutputFormat, kw_only=True):
 
 
 class ChatBody(ChoiceFields, kw_only=True):
+    table: ClassVar[Table] = CHAT
+
     messages: list[ChatMessage]
     tools: list[ChatTool] | None = None
     tool_choice: str | NamedChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
-    reasoning_effort: Any = None
-    max_completion_tokens: Budget | None = None
+    add_generation_prompt: bool | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
     # The older spellings of `tools` and `tool_choice`.
@@ -89,29 +89,32 @@ def to_request(body: ChatBody, owner: str, sees_images: bool = False) -> Request
     for tool in [*(body.tools or ()), *(ChatTool(function=f) for f in body.functions or ())]:
         if tool.type == "function":
             f = tool.function
-            builder.add_tool(f.name, f.description, f.parameters, f.strict)
+            builder.tools.add(f.name, f.description, f.parameters, f.strict)
         else:
-            builder.drop_tool(tool.type)
+            builder.tools.drop(tool.type, CHAT)
     last_turn = ""
     for index, message in enumerate(body.messages):
         source = f"messages[{index}]"
-        if message.role == "function":
-            builder.add_result(last_turn, builder.text(message.content), source)
-        elif message.role == "assistant":
+        if message.role == "assistant":
             last_turn = source
             builder.messages.append(_assistant(builder, message, source))
+            continue
+        text = builder.parts.text(message.content)
+        if message.role == "function":
+            builder.add_result(last_turn, text, source)
         elif message.role == "tool":
-            text = builder.text(message.content)
             builder.add_result(message.tool_call_id or "", text, source)
         else:
-            builder.add(message.role, builder.text(message.content), source)
+            # Templates have no place for a speaker's name.
+            builder.add(message.role, f"{message.name}: {text}" if message.name else text, source)
 
-    prefill = builder.take_prefill()
-    conversation = builder.conversation(body, body.reasoning_effort, prefill=prefill)
-    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    if body.add_generation_prompt is False and body.messages[-1].role != "assistant":
+        refusal = "add_generation_prompt can be false only after an assistant message to continue"
+        raise InvalidRequestError(refusal, "add_generation_prompt")
+    conversation = builder.conversation(body, prefill=builder.take_prefill())
     output = _format(body.response_format).output("response_format")
     return replace(
-        body.request(conversation, owner, "chat", limit, body.stop, output),
+        body.request(conversation, owner, "chat", output=output),
         tool_choice=_tool_choice(body),
         top_logprobs=(body.top_logprobs or 0) if body.logprobs or body.top_logprobs else None,
     )
@@ -119,7 +122,7 @@ def to_request(body: ChatBody, owner: str, sees_images: bool = False) -> Request
 
 def _assistant(builder: ConversationBuilder, message: ChatMessage, source: str) -> Message:
     reasoning = message.reasoning_content or message.reasoning
-    turn = AssistantTurn(source, [builder.text(message.content, separator="")])
+    turn = AssistantTurn(source, [builder.parts.assistant_text(message.content or message.refusal)])
     if isinstance(reasoning, str):
         turn.reasoning.append(reasoning)
     older = [Call(message.function_call, source)] if message.function_call else []

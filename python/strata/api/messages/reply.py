@@ -1,18 +1,27 @@
 """A reply's events as Messages stream events, and as a message."""
 
+import asyncio
 from dataclasses import dataclass, field
 from typing import Literal
 
+import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
+from strata.api.archive import Archive
+from strata.api.conversation import ConversationBuilder
 from strata.api.failures import Failure
-from strata.api.messages.request import MessagesBody
+from strata.api.messages.request import Translation, assistant_message
+from strata.api.messages.wire import Block, MessagesBody
 from strata.api.turn_ids import signature
 from strata.api.writer import Json, Writer
 from strata.events import CallDelta, CallStart, Delta, Finished, ReasoningDelta, TextDelta
+from strata.request import Conversation
 from strata.service import EventStream
 
 Kind = Literal["thinking", "text", "tool_use"]
+
+ID_PREFIX = "msg_"
 
 # Each kind of block's delta type, and the field that holds its text.
 _DELTAS = {
@@ -33,9 +42,13 @@ class _Block:
 class MessagesWriter(Writer):
     """A block stays open until the next one starts, so that heartbeats have a place to go."""
 
-    def __init__(self, body: MessagesBody, reply: EventStream) -> None:
+    def __init__(
+        self, body: MessagesBody, translation: Translation, archive: Archive, reply: EventStream
+    ) -> None:
         super().__init__(body, reply)
-        self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
+        self._translation, self._archive = translation, archive
+        self._id = ID_PREFIX + reply.id
+        self._hides_thinking = body.hides_reasoning
         self._content: list[Json] = []
         self._open: _Block | None = None
 
@@ -80,6 +93,16 @@ class MessagesWriter(Writer):
     def fail(self, failure: Failure) -> None:
         self.send(failure.for_anthropic(), "error")
 
+    async def settle(self) -> None:
+        if (new_turn := self._translation.new_turn) is None:
+            return
+        # Read back as a client would replay it, so that both ways give the same history.
+        blocks = msgspec.json.decode(msgspec.json.encode(self._content), type=list[Block])
+        said = assistant_message(ConversationBuilder(), blocks, "thread")
+        if isinstance(prompt := self._translation.request.prompt, Conversation):
+            said = replace(said, text=prompt.prefill + said.text)
+        await asyncio.to_thread(self._archive.save, self._id, new_turn, [said])
+
     def _append(self, kind: Kind, text: str) -> None:
         self._ensure_open(kind).parts.append(text)
         delta_type, name = _DELTAS[kind]
@@ -116,7 +139,7 @@ class MessagesWriter(Writer):
 
     def _message(self) -> Json:
         return {
-            "id": f"msg_{self.turn_id}",
+            "id": self._id,
             "type": "message",
             "role": "assistant",
             "model": self.model,

@@ -5,9 +5,9 @@ import time
 
 import msgspec
 
+from strata.api.archive import Archive
 from strata.api.conversation import ConversationBuilder
 from strata.api.failures import Failure
-from strata.api.responses.archive import ID_PREFIX, Archive
 from strata.api.responses.items import (
     MessageItem,
     OutputItem,
@@ -17,7 +17,8 @@ from strata.api.responses.items import (
     call_item,
 )
 from strata.api.responses.request import Translation, add_items
-from strata.api.responses.tools import Declared
+from strata.api.responses.stored import ID_PREFIX
+from strata.api.responses.tools import Declared, Toolbox
 from strata.api.responses.wire import Item, ResponsesBody
 from strata.api.writer import Json, Writer
 from strata.events import CallDelta, CallEnd, CallStart, Delta, Finished, ReasoningDelta, TextDelta
@@ -34,11 +35,14 @@ class ResponsesWriter(Writer):
     ) -> None:
         super().__init__(body, reply)
         self._translation = translation
-        self._archive = None if body.store is False else archive
-        summarised = body.reasoning and body.reasoning.summary not in (None, "none")
+        self._archive = archive
+        options = body.reasoning_options
+        summarised = (options.summary or options.generate_summary) not in (None, "none")
         self._reasoning_item = SummarisedReasoningItem if summarised else ReasoningItem
+        self._hides_reasoning, self._only_prewarms = body.hides_reasoning, body.only_prewarms
         self._id = ID_PREFIX + reply.id
         self._head = {"id": self._id, "object": "response", "model": self.model} | _echo(body)
+        self._head["store"] = translation.new_turn is not None
         self._output: list[Json] = []
         self._open: OutputItem | None = None
         self._sequence_number = 0
@@ -52,6 +56,8 @@ class ResponsesWriter(Writer):
 
     def delta(self, delta: Delta) -> None:
         match delta:
+            case ReasoningDelta() if self._hides_reasoning:
+                self._ensure_open(self._reasoning_item)
             case ReasoningDelta(text):
                 self._append(self._ensure_open(self._reasoning_item), text)
             case TextDelta(text):
@@ -66,7 +72,7 @@ class ResponsesWriter(Writer):
                 self._close("completed")
 
     def finish(self, finished: Finished) -> Json:
-        status = "incomplete" if self.was_cut(finished) else "completed"
+        status = "incomplete" if self.was_cut(finished) and not self._only_prewarms else "completed"
         self._close(status)
         response = self._response(status) | {"usage": _usage(finished), "strata": finished.report}
         if status == "incomplete":
@@ -83,23 +89,14 @@ class ResponsesWriter(Writer):
         self._send("failed", response=self._response("failed") | {"error": error})
 
     async def settle(self) -> None:
-        if self._archive is None:
+        if (new_turn := self._translation.new_turn) is None:
             return
         # Read back as a client would replay it, so that both ways give the same history.
         whole = self._output[:-1] if self.call_is_open else self._output
-        reply = ConversationBuilder()
-        add_items(reply, msgspec.convert(whole, list[Item]))
-        translation = self._translation
-        await asyncio.to_thread(
-            self._archive.save,
-            translation.request.scope,
-            self._id,
-            msgspec.json.encode(self.result),
-            earlier=translation.earlier,
-            setup=translation.setup,
-            messages=(*translation.new_messages, *reply.messages),
-            images=translation.images,
-        )
+        said = ConversationBuilder()
+        add_items(said, Toolbox(said.tools), msgspec.convert(whole, list[Item]))
+        body = msgspec.json.encode(self.result)
+        await asyncio.to_thread(self._archive.save, self._id, new_turn, said.messages, body)
 
     def _ensure_open(self, kind: type[OutputItem]) -> OutputItem:
         if isinstance(self._open, kind):
@@ -143,18 +140,19 @@ class ResponsesWriter(Writer):
 
 
 def _echo(body: ResponsesBody) -> Json:
+    options = body.reasoning_options
+    reasoning = {"effort": options.effort, "summary": options.summary}
     return {
         "created_at": int(time.time()),
         "instructions": body.instructions,
         "previous_response_id": body.previous_response_id,
-        "store": body.store is not False,
         "tools": body.tools or [],
         "tool_choice": body.tool_choice or "auto",
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "max_output_tokens": body.max_output_tokens,
         "temperature": body.temperature,
         "top_p": body.top_p,
-        "reasoning": body.reasoning,
+        "reasoning": reasoning if body.reasoning else None,
         "text": body.text or {"format": {"type": "text"}},
         "metadata": body.metadata or {},
     }

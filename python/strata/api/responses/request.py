@@ -1,42 +1,47 @@
 """A Responses body as a `Request`."""
 
-import logging
-
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from strata.api.archive import Archive, NewTurn, StoredChain
 from strata.api.constraints import PLAIN_TEXT, tool_choice
 from strata.api.conversation import AssistantTurn, ConversationBuilder, check_messages
 from strata.api.limits import MAX_MESSAGES, check_count
-from strata.api.responses.archive import Archive, Setup, StoredChain
+from strata.api.responses import stored
 from strata.api.responses.builtin import BUILTINS, CALL_KINDS, RESULT_KINDS
-from strata.api.responses.tools import (
-    Declared,
-    declare,
-    flat_name,
-    past_call,
-    result_text,
-    revealed,
+from strata.api.responses.tools import Declared, Toolbox, flat_name, past_call, result_text
+from strata.api.responses.wire import (
+    CODEX_METADATA,
+    Item,
+    NamedChoice,
+    ResponsesBody,
+    ToolUpdate,
+    WireTool,
 )
-from strata.api.responses.wire import CODEX_METADATA, Item, NamedChoice, ResponsesBody
-from strata.errors import InvalidRequestError
-from strata.request import Message, Request, Scope, ToolChoice
-
-logger = logging.getLogger(__name__)
+from strata.request import Request, Scope, ToolChoice
 
 _CALLS = ("function_call", "custom_tool_call", *CALL_KINDS)
 _RESULTS = ("function_call_output", "custom_tool_call_output", *RESULT_KINDS)
 
 
+class Setup(Struct, frozen=True, omit_defaults=True):
+    """What a stored response keeps beside its messages."""
+
+    instructions: str | None = None
+    tools: list[WireTool] = []
+    # Those that input items brought: before the first turn, and later.
+    early_tools: list[WireTool] = []
+    late_tools: list[WireTool] = []
+    # Its `configuration_update` items, in order.
+    updates: list[Item] = []
+
+
 class Translation(Struct, frozen=True):
     request: Request
     declared: dict[str, Declared]
-    # What the stored response is made from.
-    earlier: StoredChain
-    setup: Setup
-    new_messages: tuple[Message, ...]
-    images: dict[str, str]
+    # None unless the response is to be stored.
+    new_turn: NewTurn | None
 
 
 class _CodexMetadata(Struct):
@@ -50,71 +55,79 @@ def translate(
     codex_header: str | None = None,
     sees_images: bool = False,
 ) -> Translation:
-    if body.conversation:
-        raise InvalidRequestError(
-            "conversation is not supported; use previous_response_id or send the history",
-            "conversation",
-        )
-    if body.prompt:
-        raise InvalidRequestError("prompt is not supported; send instructions and input", "prompt")
     items = body.items()
     check_count(items, MAX_MESSAGES, "entries", "input")
     scope = Scope(owner, body.cache_salt or "")
-    items = archive.resolve(scope, items)
-    earlier = archive.history(scope, body.previous_response_id)
-    setup = _setup(body, items, earlier)
+    items = stored.resolved(archive, scope, items)
+    earlier = stored.previous(archive, scope, body.previous_response_id)
+    kept = msgspec.json.decode(earlier.setup, type=Setup)
+    setup = _setup(body, items, earlier, kept)
 
     builder = ConversationBuilder(sees_images)
-    declared = declare(builder, setup.tools + setup.early_tools, setup.late_tools)
+    toolbox = Toolbox(builder.tools)
+    toolbox.declare(setup.tools + setup.early_tools)
+    toolbox.declare_late(setup.late_tools)
+    for update in kept.updates:
+        if isinstance(update.tools, ToolUpdate):
+            toolbox.update(update.tools)
     if setup.instructions:
         builder.add("system", setup.instructions, "instructions")
-    builder.go_on_from(earlier.messages, earlier.images)
+    builder.go_on_from(earlier)
     first_new = len(builder.messages)
-    add_items(builder, items)
+    add_items(builder, toolbox, items)
     check_messages(builder.messages, "input")
 
-    conversation = builder.conversation(body, body.reasoning.effort if body.reasoning else None)
-    choice = _tool_choice(body)
-    if not declared and _is_compaction(body, codex_header):
+    effort, text = None, body.text
+    for update in setup.updates:
+        effort = (update.reasoning and update.reasoning.effort) or effort
+        text = update.text or text
+    conversation = builder.conversation(body, effort)
+    choice = builder.tools.narrowed(_tool_choice(body))
+    if not toolbox.declared and _is_compaction(body, codex_header):
         conversation, choice = replace(conversation, inherits_tools=True), ToolChoice("none")
-    output = ((body.text and body.text.format) or PLAIN_TEXT).output("text.format")
+    output = ((text and text.format) or PLAIN_TEXT).output("text.format")
+    limit = 0 if body.only_prewarms else body.max_output_tokens
     request = replace(
-        body.request(conversation, owner, "responses", body.max_output_tokens, body.stop, output),
-        tool_choice=choice,
+        body.request(conversation, owner, "responses", limit, output=output), tool_choice=choice
     )
-    return Translation(
-        request, declared, earlier, setup, conversation.messages[first_new:], builder.images
-    )
+    new_turn = NewTurn(scope, earlier, setup, builder.messages[first_new:], builder.parts.images)
+    is_stored = body.store is not False and request.save_state
+    return Translation(request, toolbox.declared, new_turn if is_stored else None)
 
 
-def add_items(builder: ConversationBuilder, items: list[Item]) -> None:
+def add_items(builder: ConversationBuilder, toolbox: Toolbox, items: list[Item]) -> None:
     """Neighbouring reasoning, text and calls are one assistant message, as on other protocols."""
     turn: AssistantTurn | None = None
-    dropped = set()
     for index, item in enumerate(items):
-        kind, source = item.kind, f"input[{index}]"
-        if item.execution == "server":
-            dropped.add(kind[:40])
-        elif _is_assistants(item):
+        source = f"input[{index}]"
+        if _is_assistants(item):
             turn = turn or AssistantTurn(source)
             _extend(builder, turn, item)
-        elif kind in ("message", "additional_tools", *_RESULTS):
-            if turn:
-                builder.messages.append(turn.message())
-                turn = None
-            if kind == "message":
-                builder.add(item.role or "user", builder.text(item.content), source)
-            elif kind in _RESULTS:
-                call_id = item.call_id or (kind == "local_shell_call_output" and item.id)
-                builder.add_result(call_id or "", result_text(builder, item), source)
-            elif any(message.role == "assistant" for message in builder.messages):
-                builder.add("system", revealed(builder, item.tools or []), source)
-        else:
-            dropped.add(kind[:40])
+            continue
+        if turn:
+            builder.messages.append(turn.message())
+            turn = None
+        _add_input(builder, toolbox, item, source)
     if turn:
         builder.messages.append(turn.message())
-    if dropped:
-        logger.warning("dropped input items of hosted tools: %r", sorted(dropped)[:10])
+
+
+def _add_input(builder: ConversationBuilder, toolbox: Toolbox, item: Item, source: str) -> None:
+    kind = item.kind
+    if kind == "message":
+        builder.add(item.role or "user", builder.parts.text(item.content), source)
+    elif kind in _RESULTS:
+        call_id = item.call_id or (kind == "local_shell_call_output" and item.id)
+        builder.add_result(call_id or "", result_text(builder, toolbox, item), source)
+    elif kind == "agent_message":
+        head = f"[message from {item.author or 'an agent'} to {item.recipient or 'you'}]"
+        builder.add("user", f"{head}\n{builder.parts.text(item.content)}", source)
+    elif isinstance(item.tools, ToolUpdate):
+        if words := toolbox.update(item.tools):
+            builder.add("system", words, source)
+    # Before the first turn, they are listed with the request's own.
+    elif item.tools and any(message.role == "assistant" for message in builder.messages):
+        builder.add("system", toolbox.reveal(item.tools), source)
 
 
 def _is_assistants(item: Item) -> bool:
@@ -125,28 +138,31 @@ def _is_assistants(item: Item) -> bool:
 def _extend(builder: ConversationBuilder, turn: AssistantTurn, item: Item) -> None:
     turn.marks.append(item.id)
     if item.kind == "reasoning":
-        text = builder.text(item.content or item.summary, separator="")
+        text = builder.parts.assistant_text(item.content or item.summary)
         turn.add_reasoning(text, item.id, item.encrypted_content)
     elif item.kind == "message":
-        turn.texts.append(builder.text(item.content, separator=""))
+        turn.texts.append(builder.parts.assistant_text(item.content))
     else:
         turn.calls.append(past_call(item))
 
 
-def _setup(body: ResponsesBody, items: list[Item], earlier: StoredChain) -> Setup:
+def _setup(body: ResponsesBody, items: list[Item], earlier: StoredChain, kept: Setup) -> Setup:
     """Each request states its own, except that bare results go on under those of their calls."""
-    inherited = earlier.setup if all(item.kind in _RESULTS for item in items) else Setup()
-    early, late = [*earlier.setup.early_tools], [*earlier.setup.late_tools]
+    is_bare = all(item.kind in (*_RESULTS, "configuration_update") for item in items)
+    inherited = kept if is_bare else Setup()
+    early, late, updates = [*kept.early_tools], [*kept.late_tools], [*kept.updates]
     is_late = bool(earlier.messages)
     for item in items:
         is_late |= _is_assistants(item)
-        if item.kind in ("additional_tools", "tool_search_output"):
-            (late if is_late else early).extend(item.tools or [])
+        (late if is_late else early).extend(item.listed_tools)
+        if item.type == "configuration_update":
+            updates.append(item)
     return Setup(
         inherited.instructions if body.instructions is None else body.instructions,
         inherited.tools if body.tools is None else body.tools,
         early,
         late,
+        updates,
     )
 
 

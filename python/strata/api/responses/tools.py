@@ -1,6 +1,6 @@
 """Every kind of tool that the client runs as the plain functions that templates know, and back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -9,7 +9,9 @@ from msgspec.structs import replace
 
 from strata.api.conversation import ConversationBuilder, json_text
 from strata.api.responses.builtin import BUILTINS, CALL_KINDS
-from strata.api.responses.wire import Item, OutputPart, WireTool
+from strata.api.responses.wire import Item, NamedChoice, OutputPart, ToolEntry, ToolUpdate, WireTool
+from strata.api.table import RESPONSES
+from strata.api.toolset import ToolSet
 from strata.errors import InvalidRequestError
 from strata.request import ToolCall
 
@@ -30,42 +32,74 @@ def flat_name(namespace: str | None, name: str | None) -> str:
     return f"{namespace}__{name}" if namespace and name else name or ""
 
 
-def declare(
-    builder: ConversationBuilder, tools: list[WireTool], late_tools: list[WireTool]
-) -> dict[str, Declared]:
-    """Add the tools, and return how each was declared, by the name that the model sees.
+class Toolbox:
+    """Puts tools into a `ToolSet`, and knows how each was declared, by the name the model sees."""
 
-    A late tool is defined where it came, so that the top of the prompt holds still. But with no
-    tool up there, the template would not say how to call one.
-    """
-    declared: dict[str, Declared] = {}
-    for group in (tools, late_tools):
-        deferred = group is late_tools and bool(declared)
-        for name, tool, original in functions_of(group, builder.drop_tool):
-            if deferred and name in declared:
-                continue
-            if declared.setdefault(name, original) != original:
-                raise InvalidRequestError(f"two tools would both be called {name!r:.100}", "tools")
-            builder.add_tool(name, tool.description, tool.parameters, tool.strict, deferred)
-    return declared
+    def __init__(self, toolset: ToolSet) -> None:
+        self._toolset = toolset
+        self.declared: dict[str, Declared] = {}
 
+    def declare(self, tools: list[WireTool], *, deferred: bool = False) -> list[str]:
+        return [self._add(*function, deferred) for function in self._functions(tools)]
 
-def functions_of(
-    tools: list[WireTool], drop: Callable[[str], object] = lambda type: None
-) -> Iterator[tuple[str, WireTool, Declared]]:
-    """Each tool as a function, under the name that the model sees. `drop` gets the hosted ones."""
-    for tool in tools:
-        members = tool.tools or [] if tool.type == "namespace" else [tool]
-        # The namespace's description is said once, by the same member in any order of them.
-        first = min(members, key=lambda member: member.name or "", default=None)
-        for member in members:
-            namespace = None if member is tool else tool.name
-            preface = tool.description if namespace and member is first else None
-            if function := _as_function(member, preface):
-                original = Declared(function.name or "", namespace, member.type)
-                yield flat_name(namespace, function.name), function, original
-            else:
-                drop(member.type)
+    def declare_late(self, tools: list[WireTool]) -> None:
+        """These are defined where they came, so that the top of the prompt holds still.
+
+        But with no tool up there, the template would not say how to call one.
+        """
+        deferred = bool(self.declared)
+        for name, function, original in self._functions(tools):
+            if not (deferred and name in self.declared):
+                self._add(name, function, original, deferred)
+
+    def reveal(self, tools: list[WireTool]) -> str:
+        return "\n".join(self._toolset.reveal(name) for name, _, _ in self._functions(tools))
+
+    def update(self, update: ToolUpdate) -> str:
+        """Obey a `configuration_update`, and give the words that tell the model."""
+        before = list(self.declared)
+        entries = [*(update.add or ()), *(update.replace or ())]
+        added = [name for entry in entries for name in self._entry_names(entry)]
+        removed = [name for reference in update.remove or () for name in self._named(reference)]
+        if update.replace is not None:
+            removed += (name for name in before if name not in added)
+        lines = [*map(self._toolset.withdraw, removed), *map(self._toolset.offer, added)]
+        return "\n".join(filter(None, lines))
+
+    def _entry_names(self, entry: ToolEntry) -> list[str]:
+        if entry.definition:
+            return self.declare([entry.definition], deferred=True)
+        return self._named(entry.reference) if entry.reference else []
+
+    def _named(self, reference: NamedChoice) -> list[str]:
+        if reference.type == "namespace":
+            return [name for name, d in self.declared.items() if d.namespace == reference.name]
+        if reference.type in ("function", "custom"):
+            return [flat_name(reference.namespace, reference.name)]
+        return [reference.type] if reference.type in self.declared else []
+
+    def _add(self, name: str, function: WireTool, original: Declared, deferred: bool) -> str:
+        if self.declared.setdefault(name, original) != original:
+            raise InvalidRequestError(f"two tools would both be called {name!r:.100}", "tools")
+        self._toolset.add(
+            name, function.description, function.parameters, function.strict, deferred
+        )
+        return name
+
+    def _functions(self, tools: list[WireTool]) -> Iterator[tuple[str, WireTool, Declared]]:
+        """Each tool that the client runs as a function, under the name that the model sees."""
+        for tool in tools:
+            members = tool.tools or [] if tool.type == "namespace" else [tool]
+            # The namespace's description is said once, by the same member in any order of them.
+            first = min(members, key=lambda member: member.name or "", default=None)
+            for member in members:
+                namespace = None if member is tool else tool.name
+                preface = tool.description if namespace and member is first else None
+                if function := _as_function(member, preface):
+                    original = Declared(function.name or "", namespace, member.type)
+                    yield flat_name(namespace, function.name), function, original
+                else:
+                    self._toolset.drop(member.type, RESPONSES)
 
 
 def _as_function(tool: WireTool, preface: str | None) -> WireTool | None:
@@ -73,15 +107,15 @@ def _as_function(tool: WireTool, preface: str | None) -> WireTool | None:
     if tool.type in ("function", "custom"):
         schema = _custom_schema(tool) if tool.type == "custom" else tool.parameters
         return replace(tool, description=description, parameters=schema)
-    if tool.type.startswith("computer"):
-        message = f"the tool {tool.type[:60]!r} is not supported: it needs a model that sees images"
-        raise InvalidRequestError(message, "tools")
-    is_hosted = (tool.environment or {}).get("type", "local") != "local" or (
+    environment = tool.environment or {}
+    is_hosted = environment.get("type", "local") != "local" or (
         tool.type == "tool_search" and tool.execution != "client"
     )
     if is_hosted or not (builtin := BUILTINS.get(tool.type)):
         return None
     description, schema = description or builtin.description, tool.parameters or builtin.parameters
+    if skills := environment.get("skills"):
+        description += f" These skills are on the machine, each at its path: {json_text(skills)}"
     return replace(tool, name=tool.type, description=description, parameters=schema)
 
 
@@ -109,19 +143,15 @@ def past_call(item: Item) -> ToolCall:
     return _past_function_call(item)
 
 
-def result_text(builder: ConversationBuilder, item: Item) -> str:
+def result_text(builder: ConversationBuilder, toolbox: Toolbox, item: Item) -> str:
     if item.tools is not None:
-        return revealed(builder, item.tools) or "No tools were found."
+        return toolbox.reveal(item.listed_tools) or "No tools were found."
     if isinstance(item.output, dict):
         return json_text(item.output)
     if isinstance(item.output, list):
-        return builder.text(map(_with_outcome, item.output))
+        return builder.parts.text(map(_with_outcome, item.output))
     status = item.status if item.kind == "apply_patch_call_output" else None
     return "\n".join(filter(None, (status, item.output)))
-
-
-def revealed(builder: ConversationBuilder, tools: list[WireTool]) -> str:
-    return "\n".join(builder.reveal_tool(name) for name, _, _ in functions_of(tools))
 
 
 def _with_outcome(part: OutputPart | str) -> OutputPart | str:

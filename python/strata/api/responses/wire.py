@@ -1,15 +1,18 @@
 """The body of a Responses request."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
 from strata.api.constraints import OutputFormat
-from strata.api.conversation import Content, Part
 from strata.api.fields import Budget, CommonFields
+from strata.api.parts import Content, Part
+from strata.api.table import RESPONSES, Table
+from strata.api.thinking import Reasoning
 
 # A header, and a key of `client_metadata`.
 CODEX_METADATA = "x-codex-turn-metadata"
+_ITEM_TYPES = RESPONSES.types("input")
 
 
 class OutputPart(Part, kw_only=True, gc=False):
@@ -20,13 +23,15 @@ class OutputPart(Part, kw_only=True, gc=False):
     outcome: dict[str, Any] | None = None
 
 
-class Item(Struct, gc=False):
+class Item(Struct, gc=False, omit_defaults=True):
     """The fields of every kind of item, since a tagged union would refuse one without a type."""
 
     type: str | None = None
     id: str | None = None
     role: str | None = None
     content: Content = None
+    author: str | None = None
+    recipient: str | None = None
     summary: list[Part | str] | None = None
     encrypted_content: str | None = None
     call_id: str | None = None
@@ -38,8 +43,18 @@ class Item(Struct, gc=False):
     action: Any = None
     operation: Any = None
     status: str | None = None
-    execution: str | None = None
-    tools: "list[WireTool] | None" = None
+    tools: "list[WireTool] | ToolUpdate | None" = None
+    reasoning: Reasoning | None = None
+    text: "Text | None" = None
+
+    def __post_init__(self) -> None:
+        # The body is then read again, by way of `unread.py`.
+        if self.type and self.type not in _ITEM_TYPES:
+            raise ValueError(f"an item of the type {self.type!r:.60} cannot stand here")
+
+    @property
+    def listed_tools(self) -> "list[WireTool]":
+        return self.tools if isinstance(self.tools, list) else []
 
     @property
     def kind(self) -> str:
@@ -83,9 +98,19 @@ class NamedChoice(Struct, omit_defaults=True):
     tools: "list[NamedChoice] | None" = None
 
 
-class Reasoning(Struct):
-    effort: Any = None
-    summary: str | None = None
+class ToolEntry(Struct, omit_defaults=True):
+    definition: WireTool | None = None
+    reference: NamedChoice | None = None
+
+
+class ToolUpdate(Struct, omit_defaults=True):
+    add: list[ToolEntry] | None = None
+    remove: list[NamedChoice] | None = None
+    replace: list[ToolEntry] | None = None
+
+
+class CacheOptions(Struct):
+    prewarm: bool | None = None
 
 
 class Text(Struct, omit_defaults=True):
@@ -94,21 +119,24 @@ class Text(Struct, omit_defaults=True):
 
 
 class ResponsesBody(CommonFields, kw_only=True):
+    table: ClassVar[Table] = RESPONSES
+
     input: str | list[Item] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
-    conversation: Any = None
-    prompt: Any = None
     store: bool | None = None
     tools: list[WireTool] | None = None
     tool_choice: str | NamedChoice | None = None
     parallel_tool_calls: bool | None = None
     max_output_tokens: Budget | None = None
-    stop: str | list[str] | None = None
-    reasoning: Reasoning | None = None
+    prompt_cache_options: CacheOptions | None = None
     text: Text | None = None
     metadata: dict[str, Any] | None = None
     client_metadata: dict[str, Any] | None = None
+
+    @property
+    def only_prewarms(self) -> bool:
+        return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
 
     def items(self) -> list[Item]:
         if isinstance(self.input, str):

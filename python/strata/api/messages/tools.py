@@ -1,13 +1,15 @@
-"""Anthropic's own tools that the client runs. Claude knows them, so they come without a schema."""
+"""A request's tools as plain functions. Anthropic's own come without a schema, so here are some."""
 
 from typing import Any
 
+from strata.api.conversation import json_text
+from strata.api.messages.wire import Block, MessagesTool
+from strata.api.table import MESSAGES
+from strata.api.toolset import ToolSet
 from strata.errors import InvalidRequestError
 
 Definition = tuple[str, dict[str, Any]]
 
-# These need a model that sees the screen.
-_REFUSED = ("computer_", "browser_")
 _WITH_UNDO = ("text_editor_20241022", "text_editor_20250124")
 
 
@@ -43,11 +45,42 @@ def _commands(names: list[str], properties: dict[str, Any], *required: str) -> d
     }
 
 
-def client_tool(type: str) -> Definition | None:
-    """A description and a schema, or None for a tool that Anthropic would run."""
-    if type.startswith(_REFUSED):
-        message = f"the tool {type[:60]!r} is not supported: it needs a model that sees images"
-        raise InvalidRequestError(message, "tools")
+def add_tools(toolset: ToolSet, tools: list[MessagesTool]) -> None:
+    # Anthropic's own search is dropped, so nothing would ever reveal the tools that wait for it.
+    may_defer = not any((tool.type or "").startswith("tool_search") for tool in tools)
+    for tool in tools:
+        _add(toolset, tool, deferred=may_defer and bool(tool.defer_loading))
+
+
+def change_tools(toolset: ToolSet, block: Block) -> str:
+    """Obey a `tool_addition` or a `tool_removal`, and give the words that tell the model."""
+    if (tool := block.tool) is None:
+        raise InvalidRequestError(f"a {block.type} needs a tool", "messages")
+    if MESSAGES.admit("tool.type", tool.type) == "dropped":
+        toolset.drop("mcp_toolset", MESSAGES)
+        return ""
+    if block.type == "tool_removal":
+        return toolset.withdraw(tool.name)
+    if tool.definition and not _add(toolset, tool.definition, deferred=True):
+        return ""
+    return toolset.offer((tool.definition or tool).name)
+
+
+def _add(toolset: ToolSet, tool: MessagesTool, *, deferred: bool) -> bool:
+    """False for a tool that Anthropic would run."""
+    description, schema = tool.description, tool.input_schema
+    if schema is None and tool.type is not None and tool.type != "custom":
+        if (definition := _builtin(tool.type)) is None:
+            toolset.drop(tool.type, MESSAGES)
+            return False
+        description, schema = definition
+    examples = (f"Example input: {json_text(example)}" for example in tool.input_examples or ())
+    description = "\n".join(filter(None, (description, *examples)))
+    toolset.add(tool.name, description, schema, tool.strict, deferred)
+    return True
+
+
+def _builtin(type: str) -> Definition | None:
     if type.startswith("bash_2"):
         description = "Run a command in a bash shell, which keeps its state between calls."
         return description, {"type": "object", "properties": _BASH}
