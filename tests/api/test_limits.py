@@ -52,7 +52,7 @@ def test_headers_that_never_end_are_refused(server):
     url = server.http.base_url
     with socket.create_connection((url.host, url.port), timeout=30) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nx-long: ".ljust(limits.MAX_HEADER_BYTES + 1))
-        assert connection.recv(64).startswith(b"HTTP/1.1 400")
+        assert connection.recv(64).startswith(b"HTTP/1.1 431")
 
 
 def test_an_offer_of_http_2_costs_a_request_nothing(server):
