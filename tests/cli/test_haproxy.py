@@ -17,6 +17,8 @@ from tests.support.programs import program
 from tests.support.protocols import CHAT, MESSAGES, PROTOCOLS, RESPONSES
 from tests.support.sweeps import full_only
 
+pytestmark = full_only
+
 # In the order in which they count.
 KEYS = ["x-claude-code-session-id", "session-id", "x-session-id", "prompt_cache_key", "user_id"]
 # Clients put their key after the messages, far beyond HAProxy's default buffer of 16 kB.
@@ -97,7 +99,6 @@ def cluster(tmp_path):
         yield Cluster(workers, proxy)
 
 
-@full_only
 def test_the_first_key_that_a_request_has_chooses_its_worker(cluster):
     for rank, name in enumerate(KEYS):
         assert len({cluster.worker_for({name: f"key-{n}"}) for n in range(8)}) == 2, name

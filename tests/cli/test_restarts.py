@@ -24,7 +24,7 @@ from tests.support.process import PATIENCE_SECONDS, STRATA, launch, wait_for
 from tests.support.programs import program, unavailable
 from tests.support.sweeps import full_only, sweep
 
-KILLS_PER_FOLDER = sweep(2, 25)
+KILLS_PER_FOLDER = sweep(1, 25)
 FOLDER_SEEDS = sweep([1], [1, 2])
 MAX_ROUNDS = 10
 
@@ -70,6 +70,7 @@ def go_on(folder, loop, cold, command=STRATA):
     return warm
 
 
+@full_only
 def test_a_restart_after_sigterm_reads_the_floor(saved, cold):
     assert go_on(*saved, cold)
 
@@ -145,7 +146,7 @@ def kill_repeatedly(folder, seed):
     for kill in range(KILLS_PER_FOLDER):
         with ThreadPoolExecutor() as pool, launch(scripted(), *flags, cache_dir=folder) as server:
             work = [pool.submit(keep_busy, server, a, 1000 * n) for n, a in enumerate(agents)]
-            wait_for(lambda: any(loop.replies for loop in agents[0]), "a finished turn")
+            wait_for(lambda: any(loop.replies[1:] for loop in agents[0]), "a second round")
             time.sleep(moments.uniform(0, 1))
             if kill % 5 == 0:
                 kill_during_a_write(server, folder)

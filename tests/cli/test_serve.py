@@ -131,15 +131,21 @@ def test_help_does_not_load_llama_cpp(words):
     assert "click" in imports and "llama_cpp" not in imports
 
 
-def test_a_missing_or_broken_model_gets_one_line(tmp_path):
+@full_only
+def test_a_missing_or_foreign_model_gets_one_line(tmp_path):
     model = tmp_path / "model.gguf"
     assert "no model at" in refusal(tmp_path, model)
     model.write_text("<html>Not found</html>")
     assert refusal(tmp_path, model).endswith("is not a GGUF file")
+
+
+def test_a_truncated_model_gets_one_line(tmp_path):
+    model = tmp_path / "model.gguf"
     model.write_bytes(scripted().read_bytes()[: scripted().stat().st_size // 2])
     assert str(model) in refusal(tmp_path, model)
 
 
+@full_only
 def test_a_port_in_use_is_found_before_the_model_is_looked_for(tmp_path):
     with bind("127.0.0.1", 0) as taken:
         line = refusal(tmp_path, "missing.gguf", "--port", taken.getsockname()[1])
@@ -189,7 +195,9 @@ def test_sigterm_cancels_a_long_request_and_outlasts_a_stalled_client(tmp_path):
 
 
 def test_a_signal_during_loading_is_not_lost(tmp_path):
-    server = ServerProcess([*STRATA, "serve", scripted(), "--port", 0, "--cache-dir", tmp_path])
+    server = ServerProcess(
+        [*STRATA, "serve", scripted(), *FLAGS, "--port", 0, "--cache-dir", tmp_path]
+    )
     try:
         server.wait_for_log("loading ")
         assert server.stop() == 0
