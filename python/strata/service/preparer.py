@@ -17,50 +17,34 @@ class Preparer:
     """`room` says how many more requests the engine would take."""
 
     def __init__(self, room: Callable[[], int]) -> None:
-        self._room = room
-        self._lane = SlowLane()
-        self._lock = threading.Lock()
+        self._room, self._lane = room, SlowLane()
         self._running: set[Pace] = set()
-        self._is_closed = False
 
     async def run(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        if len(self._running) >= self._room():
+            raise OverloadedError(TOO_MANY_WAITING)
         pace, result = Pace(self._lane), Future[T]()
-        with self._lock:
-            if self._is_closed:
-                raise OverloadedError(SHUTTING_DOWN)
-            if len(self._running) >= self._room():
-                raise OverloadedError(TOO_MANY_WAITING)
-            # A daemon, so that a step which cannot be interrupted does not hold up the exit.
-            given = pace, result, work, *arguments
-            threading.Thread(None, self._work, "strata-prepare", given, daemon=True).start()
-            self._running.add(pace)
+        result.set_running_or_notify_cancel()
+        # Not a `ThreadPoolExecutor`: the exit would wait for a step that cannot be interrupted.
+        given = pace, result, work, *arguments
+        threading.Thread(None, _work, "strata-prepare", given, daemon=True).start()
+        self._running.add(pace)
+        result.add_done_callback(lambda _: self._running.remove(pace))
         try:
             return await asyncio.wrap_future(result)
         finally:
             pace.cancel()
 
     def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            for pace in self._running:
-                pace.cancel()
+        self._lane.close()
 
-    def _work(
-        self, pace: Pace, result: Future[T], work: Callable[..., T], *arguments: object
-    ) -> None:
-        is_wanted = result.set_running_or_notify_cancel()
-        try:
-            try:
-                with pace.applied():
-                    pace.step(0)
-                    value = work(*arguments)
-            finally:
-                with self._lock:
-                    self._running.remove(pace)
-        except BaseException as error:
-            if is_wanted:
-                is_cancelled = isinstance(error, CancelledError)
-                result.set_exception(OverloadedError(SHUTTING_DOWN) if is_cancelled else error)
-        else:
-            if is_wanted:
-                result.set_result(value)
+
+def _work(pace: Pace, result: Future[T], work: Callable[..., T], *arguments: object) -> None:
+    try:
+        with pace.applied():
+            pace.step(0)
+            result.set_result(work(*arguments))
+    except CancelledError:
+        result.set_exception(OverloadedError(SHUTTING_DOWN))
+    except BaseException as error:
+        result.set_exception(error)

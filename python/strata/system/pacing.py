@@ -23,6 +23,11 @@ class SlowLane:
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.line: list[Pace] = []
+        self.is_closed = False
+
+    def close(self) -> None:
+        """Cancel all work, now and from now on."""
+        self.is_closed = True
 
 
 class Pace:
@@ -59,7 +64,7 @@ class Pace:
             with lane.changed:
                 lane.line.append(self)
                 lane.changed.wait_for(lambda: self._is_cancelled or lane.line[0] is self)
-        if self._is_cancelled:
+        if self._is_cancelled or self._lane.is_closed:
             raise CancelledError
 
 
