@@ -1,4 +1,4 @@
-from strata.prompt.normalise import normalise
+from strata.prompt.normalise import NO_RESULT, normalise
 from strata.request import Message, ToolCall
 
 
@@ -25,6 +25,15 @@ def test_results_without_distinct_ids_go_by_order():
 def test_results_come_before_a_message_between_them():
     messages = [turn("a", "b"), result("b", "2"), Message("user", "Hi"), result("a", "1")]
     assert outline(messages)[1:] == [("tool", "1"), ("tool", "2"), ("user", "Hi")]
+
+
+def test_a_missing_result_has_a_stand_in_that_keeps_the_others_in_place():
+    _, *answers = normalise([turn("a", "b", "c"), result("b", "2")])
+    assert [(m.call_id, m.text) for m in answers] == [
+        ("a", NO_RESULT),
+        ("b", "2"),
+        ("c", NO_RESULT),
+    ]
 
 
 def test_a_late_result_is_kept_as_a_user_message():

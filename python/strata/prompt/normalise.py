@@ -11,6 +11,7 @@ from strata.request import Message, ToolCall
 
 # Claude Code puts this first, with a value that changes from request to request.
 _BILLING_LINE = re.compile(r"\s*x-anthropic-billing-header:[^\n]*\n*")
+NO_RESULT = "(no result)"
 
 
 def normalise(messages: Iterable[Message]) -> list[Message]:
@@ -49,6 +50,7 @@ def _one_turn(parts: list[Message]) -> Message:
         reasoning="".join(part.reasoning for part in parts),
         calls=tuple(call for part in parts for call in part.calls),
         turn_ids=tuple(turn_id for part in parts for turn_id in part.turn_ids),
+        cites_reasoning=any(part.cites_reasoning for part in parts),
     )
 
 
@@ -89,7 +91,11 @@ def _results_first(run: list[Message], turn: Message, call_ids: set[str]) -> lis
                 "send the full history, including the assistant turn that made the call",
                 message.source or None,
             )
-    return [*(results[index] for index in sorted(results)), *others]
+    if not results:
+        return others
+    # Most templates show no ids, so only its place says which call a result answers.
+    missing = (Message("tool", NO_RESULT, call_id=id, source=turn.source) for id in shown_ids)
+    return [*(results.get(index, stand_in) for index, stand_in in enumerate(missing)), *others]
 
 
 def _plainly_answers(message: Message, call: ToolCall) -> bool:
