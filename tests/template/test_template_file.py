@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from strata.errors import StartupError
 from strata.request import Conversation
 from strata.settings import Settings
 from strata.template import load_format
@@ -22,3 +23,12 @@ def test_encoding_and_trailing_white_space_leave_the_prompt_alone(tmp_path, enco
     assert chat.whole([QUESTION], Frame([], chat.style(Conversation(())), DAY)) == (
         f"<|im_start|>user\n{QUESTION.text}<|im_end|>\n<|im_start|>assistant\n<think>\n"
     )
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "latin-1"])
+def test_another_encoding_is_named_as_the_cause(tmp_path, encoding):
+    path = tmp_path / "template.jinja"
+    cause = "not UTF-8" if encoding == "latin-1" else "UTF-16 with no byte-order mark"
+    path.write_text("{{ messages }}" + "é" * (encoding == "latin-1"), encoding)
+    with pytest.raises(StartupError, match=f"{cause}.*: save it as UTF-8"):
+        load_format(ByteVocabulary(), None, Settings(model=Path(), chat_template_file=path))

@@ -140,6 +140,11 @@ class PromptTokenizer:
             length += len(tokens)
         return Encoded(np.concatenate(parts), tuple(flags))
 
+    def forget(self, scope: bytes) -> None:
+        with self._lock:
+            for key in [key for key in self._chunks if key[0] == scope]:
+                del self._chunks[key]
+
     def _tokenize(self, chunk: str, mid_text: bool, images: ImageIds | None = None) -> Tokens:
         if images is None:
             return self._tokenize_text(chunk, mid_text)

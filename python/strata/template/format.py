@@ -17,6 +17,7 @@ from strata.errors import StartupError
 from strata.request import Conversation, Message, Tool
 from strata.settings import MIB, Settings
 from strata.system.pacing import pace
+from strata.template.effort import with_known_effort
 from strata.template.escaping import PromptTokenizer, any_of, placeholder
 from strata.template.jinja import Template, TemplateRefusalError
 from strata.template.probing import (
@@ -52,7 +53,7 @@ class Frame:
 
 class ChatFormat:
     def __init__(self, vocabulary: Vocabulary, source: str, dialect_name: str | None) -> None:
-        self.source = source
+        self.source, self.prints_date = source, "strftime_now" in source
         self._template = Template(source, vocabulary.bos_text, vocabulary.eos_text)
         override = DIALECTS[dialect_name] if dialect_name else None
         findings = probe(self._template, PromptTokenizer(vocabulary, (), source), override)
@@ -203,11 +204,9 @@ class ChatFormat:
 
         off = dict(thinking.off_options) if thinking and not options["enable_thinking"] else {}
         options = off | options
-        try:
-            render([QUESTION], True)
-        except TemplateRefusalError:
-            # Clients name efforts that a template has never heard of.
-            options.pop("reasoning_effort", None)
+        options = with_known_effort(
+            options, self.source, lambda tried: self._render([QUESTION], [TOOL], tried, DAY, True)
+        )
         # Some templates put their markers together from parts.
         known = self.source + render([QUESTION, *tool_round(1)], True)
         thinks = thinking is not None and thinking.close in known and not off
@@ -252,7 +251,14 @@ def _read_template(path: Path) -> str:
     except OSError as error:
         raise StartupError(f"cannot read the chat template {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise StartupError(f"the chat template {path} is not UTF-8 text") from None
+        raise StartupError(
+            f"the chat template {path} is not UTF-8 text: save it as UTF-8"
+        ) from None
+    if "\0" in source:
+        raise StartupError(
+            f"the chat template {path} holds NUL bytes, as UTF-16 with no byte-order mark does: "
+            "save it as UTF-8"
+        )
     if not source.strip():
         raise StartupError(f"the chat template {path} is empty")
     # White space that an editor leaves after the last tag would end up in every prompt.
