@@ -46,6 +46,10 @@ impl<T> Forest<T> {
         self.entries.get(&key)?.parent
     }
 
+    pub fn children(&self, key: Key) -> usize {
+        self.entries.get(&key).map_or(0, |entry| entry.children)
+    }
+
     pub fn is_leaf(&self, key: Key) -> bool {
         (self.entries.get(&key)).is_some_and(|entry| entry.children == 0)
     }

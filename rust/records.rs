@@ -7,7 +7,7 @@
 //! record  |----- shared -----|----- own -----|
 //! ```
 //!
-//! Invariants: a record with `shared > 0` has its parent, because only leaves are evicted; the
+//! Invariants: a record with `shared > 0` has its parent, because only leaves are removed; the
 //! indexes hold exactly the records present, oldest first.
 
 use std::collections::HashMap;
@@ -71,6 +71,30 @@ impl Records {
         shared
     }
 
+    /// How many of a record's leading tokens another record of its scope has too.
+    pub fn shared_with_others(&mut self, id: &str) -> usize {
+        let Some(tokens) = self.tokens(id, 0) else {
+            return 0;
+        };
+        let own_key = self.by_id[id];
+        let scope = &self.record(own_key).scope;
+        let mut matched: HashMap<Key, usize> = HashMap::new();
+        for key in self.keys() {
+            let record = self.record(key);
+            if record.scope != *scope {
+                continue;
+            }
+            let parent = self.forest.parent(key).and_then(|key| matched.get(&key));
+            let mut length = parent.map_or(0, |&length| length.min(record.shared));
+            if length == record.shared {
+                length += common_prefix(&record.own, &tokens[length..]);
+            }
+            matched.insert(key, length);
+        }
+        matched.remove(&own_key);
+        matched.into_values().max().unwrap_or(0)
+    }
+
     /// False if the id is taken, or the record leans on tokens that no parent has.
     pub fn insert(&mut self, record: Record) -> bool {
         let parent = (record.parent.as_ref()).and_then(|id| self.by_id.get(id).copied());
@@ -109,9 +133,18 @@ impl Records {
 
     /// Oldest first, so that a parent comes before its children.
     pub fn ids(&self) -> Vec<&str> {
-        let mut ids: Vec<_> = self.by_id.iter().collect();
-        ids.sort_unstable_by_key(|(_, key)| **key);
-        ids.into_iter().map(|(id, _)| id.as_str()).collect()
+        let keys = self.keys().into_iter();
+        keys.map(|key| self.record(key).id.as_str()).collect()
+    }
+
+    pub fn children(&self, id: &str) -> usize {
+        (self.by_id.get(id)).map_or(0, |&key| self.forest.children(key))
+    }
+
+    /// False if there is no such record, or it has children.
+    pub fn remove(&mut self, id: &str) -> bool {
+        let leaf = self.by_id.get(id).filter(|&&key| self.forest.is_leaf(key));
+        leaf.copied().and_then(|key| self.take(key)).is_some()
     }
 
     /// A record's sequence from `start` on, which counts as a use.
@@ -126,16 +159,28 @@ impl Records {
         let mut evicted = Vec::new();
         while self.size_bytes() > bound_bytes
             && let Some(key) = self.forest.oldest_leaf()
-            && let Some(record) = self.forest.remove(key)
+            && let Some(record) = self.take(key)
         {
-            self.by_id.remove(&record.id);
-            unlist(&mut self.by_history, &record.history, key);
-            for alias in &record.aliases {
-                unlist(&mut self.by_alias, alias, key);
-            }
             evicted.push(record.id);
         }
         evicted
+    }
+
+    fn take(&mut self, key: Key) -> Option<Box<Record>> {
+        let record = self.forest.remove(key)?;
+        self.by_id.remove(&record.id);
+        unlist(&mut self.by_history, &record.history, key);
+        for alias in &record.aliases {
+            unlist(&mut self.by_alias, alias, key);
+        }
+        Some(record)
+    }
+
+    /// Oldest first.
+    fn keys(&self) -> Vec<Key> {
+        let mut keys: Vec<_> = self.by_id.values().copied().collect();
+        keys.sort_unstable();
+        keys
     }
 
     fn record(&self, key: Key) -> &Record {

@@ -73,6 +73,12 @@ class StateIndex:
     def remove(self, item: int) -> list[int]:
         """Remove and return the item and all that rests on it."""
 
+    def cut(self, scope: bytes, tokens: Tokens) -> tuple[list[int], int | None]:
+        """Remove every path that begins with `tokens`. Gives what went, and a shortened segment."""
+
+    def unsaved_tokens(self, item: int) -> int:
+        """How many tokens up to the item's end a restart would lose."""
+
     def touch(self, item: int) -> None: ...
     def mark(self, item: int, kinds: int) -> None: ...
     def settle_forks(self) -> None:
@@ -116,6 +122,9 @@ class RecordIndex:
     def shared_with(self, id: str, tokens: Tokens) -> int:
         """How many leading `tokens` a child of that record need not hold."""
 
+    def shared_with_others(self, id: str) -> int:
+        """How many of the record's leading tokens another of its scope has too."""
+
     def insert(
         self,
         id: str,
@@ -134,6 +143,9 @@ class RecordIndex:
     def tokens(self, id: str, start: int) -> Tokens | None: ...
     def ids(self) -> list[str]:
         """Oldest first."""
+    def children(self, id: str) -> int: ...
+    def remove(self, id: str) -> bool:
+        """False if there is no such record, or it has children."""
     def export(
         self, id: str
     ) -> tuple[bytes, bytes, str | None, int, Tokens, list[str], bytes] | None:

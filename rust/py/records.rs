@@ -43,6 +43,10 @@ impl RecordIndex {
         Ok(self.0.shared_with(id, tokens.as_slice()?))
     }
 
+    fn shared_with_others(&mut self, py: Python<'_>, id: &str) -> usize {
+        py.detach(|| self.0.shared_with_others(id))
+    }
+
     #[expect(clippy::too_many_arguments, reason = "one for each field")]
     fn insert(
         &mut self,
@@ -81,6 +85,14 @@ impl RecordIndex {
 
     fn ids(&self) -> Vec<&str> {
         self.0.ids()
+    }
+
+    fn children(&self, id: &str) -> usize {
+        self.0.children(id)
+    }
+
+    fn remove(&mut self, id: &str) -> bool {
+        self.0.remove(id)
     }
 
     fn export<'py>(&self, py: Python<'py>, id: &str) -> PyResult<Option<Bound<'py, PyTuple>>> {

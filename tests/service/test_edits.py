@@ -19,7 +19,7 @@ from tests.support.agent import (
     with_arguments,
 )
 from tests.support.cold import TOLERANCE, WITH_IDS, ColdModel
-from tests.support.protocols import CHAT, Result, system, user
+from tests.support.protocols import CHAT, RESPONSES, Result, system, user
 
 START = [system(filler(60)), user(f"Write the notes. {filler(20, 1)}")]
 
@@ -49,7 +49,7 @@ def test_a_changed_user_message_is_read_from_its_start(agent):
     answer = agent.ask(messages)
     assert "Write the notes." not in answer.prompt
     assert answer.cached_tokens >= agent.position(answer, "Write other") - SLACK_TOKENS
-    assert last.turn.reasoning.strip() in answer.prompt
+    assert last.turn.reasoning.strip() not in answer.prompt
     assert_change(answer, where(agent, 1), "user message, changed")
     agent.ask([*messages, answer.turn, *results(answer.turn)]).assert_floor()
 
@@ -63,9 +63,47 @@ def test_a_changed_old_result_reaches_the_model(agent):
     assert_change(answer, where(agent, 5), "tool result, changed")
 
 
-def test_under_keep_old_reasoning_survives_the_edit(server_with, protocol):
+@pytest.mark.parametrize("old_reasoning", ["template", "keep"])
+@pytest.mark.parametrize("replay", ["dropped", "rewritten", "sent", "cited"])
+def test_after_a_redaction_reasoning_returns_only_if_sent_or_cited(
+    server_with, protocol, old_reasoning, replay
+):
+    agent = Agent(server_with(old_reasoning=old_reasoning), protocol)
+    messages, _ = agent.loop(START, 1)
+    messages[-1] = Result(messages[-1].call_id, "The key is swordfish.")
+    turn = agent.ask(messages, say=thought("So it is swordfish.", call_text(path="a"))).turn
+    turn = {
+        "dropped": forgetful(turn),
+        "rewritten": replace(forgetful(turn), reasoning="So it is [redacted]."),
+        "sent": replace(turn, seal=None),
+        "cited": replace(turn, reasoning=""),
+    }[replay]
+    messages += [turn, *results(turn)]
+    assert agent.ask(messages, max_tokens=1).prompt.count("swordfish") == 2
+
+    messages[3] = Result(messages[3].call_id, "[redacted]")
+    answer = agent.ask(messages)
+    # Chat has no way to cite.
+    returns = replay == "sent" or (replay == "cited" and protocol.name != "chat")
+    assert answer.prompt.count("swordfish") == returns
+    assert ("So it is [redacted]." in answer.prompt) == (replay == "rewritten")
+    following = agent.ask([*messages, answer.turn, *results(answer.turn)], max_tokens=1)
+    following.assert_floor()
+    assert following.prompt.count("swordfish") == returns
+
+
+def test_the_ids_of_a_turns_other_items_do_not_cite_its_reasoning(server_with):
+    agent = Agent(server_with(), RESPONSES)
+    first = agent.ask(START, say=thought("So it is swordfish.", call_text(path="a")))
+    body = agent.body([START[0], user("[redacted]"), forgetful(first.turn), *results(first.turn)])
+    body["input"][2]["id"] = first.body["output"][-1]["id"]
+    assert "swordfish" not in agent.send(body).prompt
+
+
+def test_under_keep_reasoning_that_is_sent_survives_the_edit(server_with, protocol):
     agent = Agent(server_with(old_reasoning="keep"), protocol)
-    messages, called = agent.loop(START, 1)
+    called = agent.ask(START)
+    messages = [*START, called.turn, *results(called.turn)]
     messages += [agent.ask(messages, say=thought("All written.", "Done.")).turn, user("More.")]
     messages[1] = user("Write other notes.")
     prompt = agent.ask(messages).prompt

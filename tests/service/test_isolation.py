@@ -21,7 +21,7 @@ from strata.store.records.database import Database
 from strata.system.pacing import pace
 from strata.template.jinja import Template
 from tests.api.wire import PATHS, body, post
-from tests.support.agent import GREP, Agent, filler, forgetful, narrow, results
+from tests.support.agent import GREP, Agent, filler, narrow, results
 from tests.support.assets import template_path
 from tests.support.process import PATIENCE_SECONDS, wait_for
 from tests.support.protocols import system, user
@@ -155,7 +155,7 @@ def test_another_models_ids_never_reach_the_prompt(tmp_path):
         turn = Agent(server, salt="own").ask(start).turn
     # Its added markers move the ids of the script's own tokens.
     with serve(narrow(markers=("<|one|>", "<|two|>"), think_tokens=7), **settings) as server:
-        answer = Agent(server, salt="own").ask([*start, forgetful(turn), *results(turn)])
+        answer = Agent(server, salt="own").ask([*start, turn, *results(turn)])
         assert turn.reasoning in answer.prompt
         assert answer.prompt_ids == server.tokenize(answer.prompt)
 

@@ -54,10 +54,8 @@ def edit(rng, line):
     index = rng.choice([i for i, m in enumerate(line.sent) if not isinstance(m, Turn)])
     text = filler(rng.randint(1, 40), rng.random())
     line = line.changed(index, lambda message: replace(message, text=text))
-    # A later turn gets its reasoning back only if its own content is as it was sampled.
-    later = zip(line.sent[index:], line.seen[index:], strict=True)
-    seen = (sent if "edited" in repr(sent) else seen for sent, seen in later)
-    return Line(line.sent, (*line.seen[:index], *seen))
+    # A later turn has only the reasoning that the client sends.
+    return Line(line.sent, (*line.seen[:index], *line.sent[index:]))
 
 
 def next_line(rng, lines):

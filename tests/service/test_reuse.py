@@ -135,8 +135,38 @@ def test_tools_may_come_in_any_order(agent):
         previous, answer = answer, agent.ask(messages, tools)
         assert_continues(previous, answer)
         messages += [answer.turn, *results(answer.turn)]
-    fresh = agent.ask([START[0], user("Another task.")], [GREP, shuffled])
+    keywords_shuffled = WRITE_FILE | {
+        "parameters": dict(reversed(WRITE_FILE["parameters"].items()))
+    }
+    fresh = agent.ask([START[0], user("Another task.")], [GREP, keywords_shuffled])
     assert fresh.cached_tokens >= agent.position(fresh, "Another task.") - SLACK_TOKENS
+
+
+def test_a_new_conversation_has_its_own_order_of_properties(agent):
+    def judge(*keys):
+        """Nested, since a grammar takes the arguments themselves in any order."""
+        properties = {key: {"enum": ["x"]} for key in keys}
+        ruling = {"type": "object", "properties": properties, "required": sorted(keys)}
+        schema = {"properties": {"ruling": ruling | {"additionalProperties": False}}}
+        return [
+            {"name": "judge", "description": "", "parameters": schema | {"required": ["ruling"]}}
+        ]
+
+    def written(answer):
+        return list(json.loads(answer.turn.calls[0].arguments)["ruling"])
+
+    chats = []
+    for keys in (["verdict", "reason"], ["reason", "verdict"]):
+        start = [START[0], user(f"Case {len(chats)}.")]
+        answer = agent.ask(start, judge(*keys), force="judge")
+        assert sorted(keys, key=lambda key: answer.prompt.index(f'"{key}": ')) == keys
+        assert written(answer) == keys
+        chats.append(([*start, answer.turn, *results(answer.turn)], answer))
+    assert "order of a tool's properties" in answer.misses[0]["detail"]
+    for messages, first in chats:
+        second = agent.ask(messages, judge("reason", "verdict"), force="judge")
+        assert_continues(first, second)
+        assert written(second) == ["reason", "verdict"]
 
 
 def test_side_requests_overwrite_nothing(agent):

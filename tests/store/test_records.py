@@ -15,6 +15,7 @@ import pytest
 from strata.errors import StartupError
 from strata.store.records import store as records_module
 from strata.store.records.database import SCHEMA_VERSION
+from strata.tokens import common_prefix
 from tests.store.fakes import SCOPE, add_record, join, text
 from tests.support.assets import ROOT
 from tests.support.process import wait_for
@@ -242,3 +243,63 @@ def test_records_take_about_their_bound_of_ram_also_at_start_up(tmp_path):
         command = [sys.executable, "-m", "tests.store.records_ram", step, tmp_path]
         ratio = float(subprocess.check_output(command, cwd=ROOT))
         assert 0.8 < ratio < 1.25, step
+
+
+def test_a_records_tokens_are_compared_with_the_others_of_its_scope(open_records):
+    rng, store, sequences = np.random.default_rng(0), open_records(cache_disk_mib=0), {}
+    store.add(
+        id="x",
+        scope=b"other",
+        history=b"",
+        parent=None,
+        tokens=np.zeros(99, np.int32),
+        aliases=(),
+        payload=b"",
+    )
+    for n in range(60):
+        parent = str(rng.integers(n + 1))
+        start = sequences.get(parent, np.zeros(0, np.int32))
+        added = rng.integers(2, size=rng.integers(6), dtype=np.int32)
+        sequences[str(n)] = join(start[: rng.integers(len(start) // 2, len(start) + 1)], added)
+        add_record(store, str(n), sequences[str(n)], parent=parent)
+    for id in reversed(list(sequences)):
+        tokens = sequences.pop(id)
+        naive = max((common_prefix(tokens, other) for other in sequences.values()), default=0)
+        assert store.shared_with_others(id) == naive
+        assert store.remove(id)
+
+
+def test_a_record_with_children_cannot_be_removed(open_records):
+    store = open_records()
+    add_record(store, "a", text(1, 10))
+    add_record(store, "b", text(1, 20), parent="a")
+    assert [store.remove(id) for id in "abab"] == [False, True, True, False]
+
+
+def files_hold(database, data):
+    return any(data in path.read_bytes() for path in database.parent.iterdir())
+
+
+def test_a_scrub_leaves_no_byte_of_a_deleted_row_and_keeps_the_order(open_records, database):
+    store, rng = open_records(), np.random.default_rng(0)
+    secrets = {str(n): f"<secret {n}>".encode() for n in range(200)}
+    for id, secret in secrets.items():
+        add_record(store, id, text(1, 3), payload=secret * int(rng.integers(1, 600)))
+    deleted = rng.permutation(list(secrets))[:150].tolist()
+    assert all(map(store.remove, deleted))
+    store.scrub()
+    assert [id for id, secret in secrets.items() if files_hold(database, secret)] == (
+        kept := [id for id in secrets if id not in deleted]
+    )
+    store.close()
+    assert [record.id for record in open_records().under(b"h" * 16)] == kept[::-1]
+
+
+def test_a_scrub_that_a_full_disk_missed_follows_once_there_is_room(open_records, database):
+    store = open_records()
+    store.put_document(SCOPE, "name", b"<secret>")
+    with no_room():
+        store.delete_document(SCOPE, "name")
+        store.scrub()
+        assert files_hold(database, b"<secret>")
+    wait_for(lambda: not files_hold(database, b"<secret>"), "the scrub")

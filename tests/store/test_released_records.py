@@ -59,7 +59,7 @@ def test_turns_are_continued_with_the_same_ids(released, name):
     ],
     ids=VOCABULARIES,
 )
-def test_under_a_corrected_prompt_turns_give_back_their_reasoning(
+def test_under_a_corrected_prompt_turns_are_known_but_withhold_their_reasoning(
     tmp_path, folder, name, template, own_words
 ):
     if template == SMOLLM3:
@@ -67,6 +67,8 @@ def test_under_a_corrected_prompt_turns_give_back_their_reasoning(
     file = template_path(template)
     with serve_released(folder, tmp_path, chat_template_file=file) as (server, requests):
         prompt = server.text_of(prompt_ids(server, requests[name]))
+        assert server.last.report.match == "edited-history"
     assert own_words in prompt
     assert "To call a tool, write" not in prompt
-    assert "Plan number 0." in prompt and "Plan number 1." in prompt
+    # The history's hash covers the prompt's form, so it cannot show that nothing was redacted.
+    assert "Plan number" not in prompt

@@ -21,6 +21,7 @@ from strata.prompt.overflow import refuse_rendered
 from strata.request import Message
 from strata.store.records.store import RecordStore
 from strata.template.format import ChatFormat, Frame
+from strata.template.style import Style
 from strata.tokens import Tokens, Vocabulary
 
 
@@ -49,6 +50,16 @@ class PromptInputs:
     keep_old_reasoning: bool
     max_prompt_tokens: int
 
+    def rewrites(self, style: Style) -> bool:
+        """Whether a new user turn has the history written anew."""
+        return style.rewrites_history and not self.keep_old_reasoning
+
+    def continued_turn(self, history: History, style: Style) -> KnownTurn | None:
+        """The turn whose tokens the prompt should start with."""
+        base, last_user = history.base(), history.last_user_turn()
+        is_new_turn = base is not None and last_user is not None and last_user > base.index
+        return None if is_new_turn and self.rewrites(style) else base
+
 
 class Assembly:
     """One prompt in the making."""
@@ -73,13 +84,13 @@ class Assembly:
         self, prefill: str = "", cut_off: Frontier | None = None, note: str = ""
     ) -> Assembled:
         """`cut_off` is the turn whose text the prefill is. `note` is said once in a tool loop."""
-        base = self._history.base()
-        last_user = _last_user_turn(self._messages)
+        base = self._inputs.continued_turn(self._history, self._frame.style)
+        last_user = self._history.last_user_turn()
         self._flag(last_user)
         continued = 0
         text = None
         messages, note_digest = self._messages, digest(note.encode()) if note else b""
-        if base is not None and not self._starts_anew(base):
+        if base is not None:
             is_in_loop = last_user is None or last_user < base.index
             is_known = is_in_loop and base.frontier.turn.note_digest == note_digest
             self._messages = messages if is_known else self._with_note(note)
@@ -135,13 +146,6 @@ class Assembly:
         tokens, turn = self._inputs.records.tokens(frontier.id), frontier.turn
         return None if tokens is None else tokens[turn.reply_start : turn.thinking_end]
 
-    def _starts_anew(self, base: KnownTurn) -> bool:
-        return (
-            self._frame.style.rewrites_history
-            and not self._inputs.keep_old_reasoning
-            and _last_user_turn(self._messages[base.index :]) is not None
-        )
-
     def _continue(self, base: KnownTurn) -> int:
         """Start with the base turn, and say how many tokens its frontier gave; 0 if it cannot."""
         if (sampled := self._sampled(base, from_reply=False)) is None:
@@ -156,6 +160,9 @@ class Assembly:
         turn = known.frontier.turn
         # A moved turn was found by its id alone, so it may be another model's.
         if known.relation == "moved" and turn.format_key != self._format.fingerprint:
+            return None
+        # Its tokens would bring back reasoning that `Resolver` has withheld.
+        if self._messages[known.index].reasoning != turn.reasoning:
             return None
         start = turn.reply_start if from_reply else 0
         tokens = self._inputs.records.tokens(known.frontier.id, start)
@@ -227,24 +234,9 @@ class Assembly:
         if self._image_source is None:
             return {}
         digests, images, tokens = MARK.findall(text), {}, 0
-        self._image_source.check_sizes(digests)
         for count, name in enumerate(digests, 1):
             images[name] = self._image_source.ids(name)
             tokens += len(images[name])
             if tokens > (most := self._inputs.max_prompt_tokens):
                 raise ContextOverflowError(tokens * len(digests) // count, most)
         return images
-
-
-def _last_user_turn(messages: Sequence[Message]) -> int | None:
-    """The last user message that is no reminder within an open tool loop."""
-    found = None
-    for index in range(len(messages) - 1, -1, -1):
-        message = messages[index]
-        if message.role == "user" and found is None:
-            found = index
-        elif message.role == "assistant":
-            if found is not None and not message.calls:
-                break
-            found = None
-    return found

@@ -4,7 +4,7 @@ The ids depend on the request, the settings and the records: never on which stat
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 
 import msgspec
@@ -14,11 +14,12 @@ from strata.decoding import Sampled
 from strata.dialects import thinking_is_open
 from strata.errors import InvalidRequestError
 from strata.prompt.assembly import Assembled, Assembly, PromptInputs
-from strata.prompt.frontier import Frontier, Payload, digest, turn_digest
+from strata.prompt.frontier import Frontier, Payload, digest, read_ahead_id, turn_digest
 from strata.prompt.history import History, Resolver
 from strata.prompt.image_source import ImageSource
 from strata.prompt.normalise import normalise
 from strata.prompt.overflow import refuse_raw, refuse_unrendered
+from strata.prompt.tools import document_name, listing_key, stored_tools, tool_digest
 from strata.request import Conversation, Message, RawPrompt, Tool
 from strata.template.format import Frame, Thinking
 from strata.tokens import Tokens
@@ -66,23 +67,25 @@ class PromptBuilder:
         if conversation.inherits_tools and not tools:
             named = Resolver(records, scope, messages, {}).named_by
             newest = next((f for message in reversed(messages) for f in named(message)), None)
-            tools = (newest and self._stored_tools(scope, newest.turn.tools_key)) or ()
+            tools = (newest and stored_tools(self._records, scope, newest.turn.tools_key)) or ()
         listed = [tool for tool in tools if not tool.deferred]
-        each = [(tool.name, _tool_digest(tool)) for tool in listed]
-        digests, tools_key = dict(each), digest(*sorted(value for _, value in each)).hex()
+        each = [(tool.name, tool_digest(tool)) for tool in listed]
+        digests, set_key = dict(each), digest(*sorted(value for _, value in each)).hex()
 
         style = self._format.style(conversation)
-        root_key = digest(scope, self._format.fingerprint, style.key, tools_key.encode())
+        root_key = digest(scope, self._format.fingerprint, style.key, set_key.encode())
         projector = image_source.fingerprint if image_source else b""
         resolver = Resolver(
             records, scope, messages, {tool.name: tool for tool in tools}, projector
         )
         history = resolver.resolve(root_key)
+        base = history.base()
+        tools_key = base.frontier.turn.tools_key if base else listing_key(listed)
         if listed and self._use_frontiers:
-            # Clients shuffle tools and schema keys; the top of the prompt must hold still.
-            listed = self._stored_tools(scope, tools_key) or listed
-        # Templates that print the date would otherwise change every prompt at midnight.
-        today = history.known[-1].frontier.turn.today if history.known else date.today()
+            listed = stored_tools(self._records, scope, tools_key) or listed
+        # A template's date moves on only where the history is rendered anew anyway.
+        continued = self._inputs.continued_turn(history, style)
+        today = continued.frontier.turn.today if continued else date.today()
         frame = Frame(listed, style, today)
         cut = resolver.cut_off_turn(history.key, conversation.prefill)
         ids = Assembly(self._inputs, scope, history, frame, image_source).build(
@@ -104,7 +107,7 @@ class PromptBuilder:
 
     def keep_tools(self, prompt: Prompt) -> None:
         """Have later prompts list these tools as this one did, if it is the first with them."""
-        name = f"tools/{prompt.tools_key}"
+        name = document_name(prompt.tools_key)
         is_new = self._records.document(prompt.scope, name) is None
         if is_new and prompt.frame.tools and self._use_frontiers:
             self._records.put_document(prompt.scope, name, msgspec.json.encode(prompt.frame.tools))
@@ -166,30 +169,33 @@ class PromptBuilder:
 
     def will_rewrite(self, prompt: Prompt) -> bool:
         """Whether a new user turn would have the template write this history anew."""
-        return prompt.frame.style.rewrites_history and not self._inputs.keep_old_reasoning
+        return self._inputs.rewrites(prompt.frame.style)
 
     def next_turn(self, prompt: Prompt, answer: Frontier) -> tuple[Tokens, Sequence[int]]:
         """What the next user turn's prompt will start with, if `will_rewrite`; and its images."""
         messages = [*prompt.history.messages, answer.as_message(), Message("user", "?")]
-        history = History(b"", messages)
-        ids = Assembly(
-            self._inputs, prompt.scope, history, prompt.frame, prompt.image_source
-        ).build()
+        history, frame = History(b"", messages), replace(prompt.frame, today=date.today())
+        ids = Assembly(self._inputs, prompt.scope, history, frame, prompt.image_source).build()
         return ids.tokens[: ids.last_user_start or 0], ids.image_starts
+
+    def remember_read_ahead(self, prompt: Prompt, answer: Frontier, tokens: Tokens) -> None:
+        """Only so that their state can be found, should the turn be deleted."""
+        if self._use_frontiers:
+            id = read_ahead_id(answer.id)
+            self._records.add(
+                id=id,
+                scope=prompt.scope,
+                history=id.encode(),
+                parent=answer.id,
+                tokens=tokens,
+                aliases=(),
+                payload=b"",
+            )
 
     def _thinking(self, opening: str, sampled: Sampled) -> Thinking:
         if sampled.reasoning_tokens:
             return "closed" if sampled.reasoning_closed else "open"
         return "open" if thinking_is_open(self._format.dialect, opening) else "none"
-
-    def _stored_tools(self, scope: bytes, key: str) -> list[Tool] | None:
-        body = self._records.document(scope, f"tools/{key}")
-        return None if body is None else msgspec.json.decode(body, type=list[Tool])
-
-
-def _tool_digest(tool: Tool) -> bytes:
-    shown = (tool.name, tool.description, tool.parameters)
-    return digest(msgspec.json.encode(shown, order="sorted"))
 
 
 def _match(history: History, messages: Sequence[Message]) -> str:

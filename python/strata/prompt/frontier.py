@@ -97,6 +97,11 @@ def new_turn_id() -> str:
     return "".join(secrets.choice(_ID_ALPHABET) for _ in range(16))
 
 
+def read_ahead_id(turn_id: str) -> str:
+    """Of the record, with no payload, that has the tokens which were read ahead after a turn."""
+    return f"{turn_id}/ahead"
+
+
 def digest(*parts: bytes) -> bytes:
     """Every part but the last must have a fixed length, or end itself."""
     return blake2b(b"".join(parts), digest_size=16).digest()

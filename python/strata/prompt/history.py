@@ -46,6 +46,19 @@ class History:
         """The newest turn whose tokens hold the history before it."""
         return next((turn for turn in reversed(self.known) if turn.relation != "moved"), None)
 
+    def last_user_turn(self) -> int | None:
+        """The last user message that is no reminder within an open tool loop."""
+        found = None
+        for index in range(len(self.messages) - 1, -1, -1):
+            message = self.messages[index]
+            if message.role == "user" and found is None:
+                found = index
+            elif message.role == "assistant":
+                if found is not None and not message.calls:
+                    break
+                found = None
+        return found
+
 
 class Resolver:
     """For one request. `records` is None where frontiers are off."""
@@ -90,7 +103,7 @@ class Resolver:
             return []
         names = (*message.turn_ids, *(call.id for call in message.calls))
         records = (self._records.named(self._scope, name) for name in names)
-        return [Frontier.of(record) for record in records if record is not None]
+        return [Frontier.of(record) for record in records if record and record.payload]
 
     def cut_off_turn(self, key: bytes, prefill: str) -> Frontier | None:
         """The turn after this history that a client asks to have continued."""
@@ -112,7 +125,11 @@ class Resolver:
             return frontier.as_message(message.source), frontier.id.encode(), frontier.turn.digest
         link = turn_digest(message.text, message.calls)
         if known.relation == "moved":
-            return frontier.as_message(message.source), link, frontier.turn.digest
+            shown = frontier.as_message(message.source)
+            # Stored reasoning may quote what the client has since removed from the history.
+            if not message.cites_reasoning and message.reasoning.strip() != shown.reasoning.strip():
+                shown = replace(shown, reasoning=message.reasoning)
+            return shown, link, frontier.turn.digest
         return replace(message, reasoning=frontier.turn.reasoning), link, link
 
     def _find(self, key: bytes, index: int) -> KnownTurn | None:

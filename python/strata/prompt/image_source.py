@@ -1,6 +1,5 @@
 """A request's images, as the code that does not import llama.cpp sees them."""
 
-from collections.abc import Iterable
 from typing import Protocol
 
 from strata.tokens import Tokens
@@ -10,9 +9,6 @@ class ImageSource(Protocol):
     @property
     def fingerprint(self) -> bytes:
         """Of the projector and its settings, which decide an image's ids."""
-
-    def check_sizes(self, digests: Iterable[str]) -> None:
-        """Refuse an image that is past the limits."""
 
     def ids(self, digest: str) -> Tokens:
         """What stands for an image in the prompt."""

@@ -7,6 +7,7 @@
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import date
 
 import msgspec
 from cachetools import LRUCache
@@ -45,6 +46,8 @@ class _Outline:
     options: dict[str, bytes]
     style_key: bytes
     tools: dict[str, bytes]
+    tools_key: str
+    today: date
     messages: list[bytes]
 
     def size_bytes(self) -> int:
@@ -114,7 +117,14 @@ class Explainer:
         style = prompt.frame.style
         digests = [*prompt.history.digests, turn.turn.digest]
         outline = _Outline(
-            turn.id, prompt.scope, _digests(style.options), style.key, prompt.tool_digests, digests
+            turn.id,
+            prompt.scope,
+            _digests(style.options),
+            style.key,
+            prompt.tool_digests,
+            prompt.tools_key,
+            prompt.frame.today,
+            digests,
         )
         with self._lock:
             # The longer outline says all that its parent's did, unless the parent was edited.
@@ -123,6 +133,10 @@ class Explainer:
                 del self._outlines[parent.turn_id]
             if outline.size_bytes() <= _OUTLINES_BYTES:
                 self._outlines[turn.id] = outline
+
+    def forget(self, turn_id: str) -> None:
+        with self._lock:
+            self._outlines.pop(turn_id, None)
 
     def expect(self, prompt: Prompt) -> Expectation:
         history, ids = prompt.history, prompt.ids
@@ -139,6 +153,8 @@ class Explainer:
         if floor is None:
             return Expectation(prompt.match, total, known_tokens=known)
         cause, where, detail = _cause(prompt, nearest)
+        if nearest and nearest.today != prompt.frame.today and self._inputs.format.prints_date:
+            cause, where, detail = "changed", "date", "the date that the template prints changed"
         if cause == "changed" and self._is_at_an_image(ids.tokens, known, filter(None, relatives)):
             detail += ": an image was added, removed or replaced"
         around = ids.tokens[max(known - 8, 0) : known + 24].tolist()
@@ -182,10 +198,22 @@ class Explainer:
                 images = prompt.image_source.ids if prompt.image_source else None
                 encode = self._inputs.format.tokenizer.encode
                 return len(encode(tail, mid_text=True, images=images).tokens)
-        related = nearest and (known >= _RELATED_TOKENS or _is_variant(prompt, nearest))
+        related = nearest and (
+            known >= _RELATED_TOKENS
+            or _is_variant(prompt, nearest)
+            or self._top_ends_alike(prompt, nearest)
+        )
         if related and ids.last_user_start is not None:
             return len(ids.tokens) - ids.last_user_start
         return None
+
+    def _top_ends_alike(self, prompt: Prompt, other: _Outline) -> bool:
+        """A switch or a date near the start leaves the rest of the system text as it was."""
+        top = prompt.ids.tokens[: prompt.ids.system_end or 0]
+        recorded = self._inputs.records.tokens(other.turn_id)
+        if len(top) < _RELATED_TOKENS or recorded is None:
+            return False
+        return top[-_RELATED_TOKENS:].tobytes() in recorded.tobytes()
 
 
 def _digests(options: Mapping[str, object]) -> dict[str, bytes]:
@@ -212,6 +240,8 @@ def _cause(prompt: Prompt, nearest: _Outline | None) -> tuple[Cause, str | None,
             return "changed", *_difference("option", nearest.options, _digests(style.options))
         if nearest.tools != prompt.tool_digests:
             return "changed", *_difference("tool", nearest.tools, prompt.tool_digests)
+        if nearest.tools_key != prompt.tools_key:
+            return "changed", "tools", "the order of a tool's properties changed"
     last_turn = max(
         (i for i, m in enumerate(history.messages) if m.role == "assistant"), default=-1
     )

@@ -108,10 +108,16 @@ class Generation:
             )
             misses, reread = (*report.misses, miss), report.reread_tokens + lost
             report = replace(report, misses=misses, reread_tokens=reread)
+        report = replace(
+            report,
+            repairs=sampled.repairs,
+            broken_calls=sampled.broken_calls,
+            unenforced=sampled.unenforced,
+        )
         return sampled, Finished(
             sampled.reason,
             sampled.stop_string,
-            replace(report, repairs=sampled.repairs, broken_calls=sampled.broken_calls),
+            report,
             timings,
             self._prepared.tokens,
             sampled.ids,

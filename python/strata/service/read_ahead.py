@@ -82,6 +82,10 @@ class ReadAhead:
             reading = self._readings.pop(base.frontier.id, None) if base else None
         return max(min(reading.position, cached_tokens) - reading.start, 0) if reading else 0
 
+    def forget(self, turn_id: str) -> None:
+        with self._lock:
+            self._readings.pop(turn_id, None)
+
     def wait_submitted(self) -> None:
         self._renderer.submit(lambda: None).result()
 
@@ -95,6 +99,7 @@ class ReadAhead:
         try:
             tokens, image_starts = self._builder.next_turn(prompt, answer)
             if 0 < len(tokens) < self._builder.max_prompt_tokens:
+                self._builder.remember_read_ahead(prompt, answer, tokens)
                 with self._lock:
                     self._readings[answer.id] = reading
                 job = Job(

@@ -48,7 +48,7 @@ class Recorder:
 
     def accepted(self, prepared: Prepared) -> None:
         """The engine has queued it. A request that is refused must leave nothing."""
-        if prepared.prompt is not None:
+        if prepared.prompt is not None and prepared.request.save_state:
             # The thread refuses work once the server is stopping.
             with suppress(RuntimeError):
                 self.thread.submit(self._builder.keep_tools, prepared.prompt)
@@ -60,12 +60,12 @@ class Recorder:
 
     def remember(self, prepared: Prepared, turn_id: str, sampled: Sampled) -> None:
         request, prompt = prepared.request, prepared.prompt
-        if prompt is None or not isinstance(request.prompt, Conversation):
+        if prompt is None or not request.save_state or not isinstance(request.prompt, Conversation):
             return
         frontier = self._builder.remember(prompt, turn_id, sampled)
         self._explainer.note(prompt, frontier)
         # After a compaction the client starts a new history.
-        goes_on = request.save_state and not request.prompt.inherits_tools
+        goes_on = not request.prompt.inherits_tools
         # The user speaks after an answer or a disconnect. A length stop is often retried.
         users_turn = not sampled.calls and sampled.reason != "length"
         if goes_on and users_turn and self._reads_ahead:

@@ -1,7 +1,8 @@
 """The one path that every protocol takes: request, prompt, engine, events."""
 
+import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import TypeVar, TypeVarTuple
@@ -14,8 +15,9 @@ from strata.errors import ContextOverflowError, StrataError
 from strata.llama import Model
 from strata.monitor import Monitor
 from strata.prompt import Prompt, PromptBuilder, PromptInputs, answer_note, new_turn_id
-from strata.request import Conversation, RawPrompt, Request
+from strata.request import Conversation, RawPrompt, Request, Scope
 from strata.service.defaults import with_defaults
+from strata.service.eraser import Eraser
 from strata.service.escaped_text import escaped_text
 from strata.service.explain import Expectation, Explainer
 from strata.service.generation import Generation
@@ -59,7 +61,7 @@ class Service:
             opened.callback(self.engine.close)
             self.settings = self.engine.settings
             self._image_cache = self.engine.projector and ImageCache(
-                self.engine.projector, vocabulary
+                self.engine.projector, vocabulary, self.context_tokens
             )
             self.sees_images = self._image_cache is not None
             self._log_placement(settings)
@@ -78,6 +80,11 @@ class Service:
             self._recorder = Recorder(
                 self._builder, self._explainer, self._read_ahead, records_thread, settings
             )
+            self._eraser = Eraser(inputs, self.engine, self._explainer, self._read_ahead)
+            try:
+                self._eraser.resume()
+            except StrataError as error:
+                log.warning("cannot yet remove a deleted response's state: %s", error)
             self._preparer = Preparer(self.engine.room)
             opened.callback(self._preparer.close)
             self._opened = opened.pop_all()
@@ -88,14 +95,23 @@ class Service:
         reply = EventStream(new_turn_id(), self.model_name, self.engine)
         job, prepared = await self.aside(self._job_for, request, reply)
         reply.job = job
-        self.monitor.queued(reply.id, request.scope, request.route, len(job.prompt))
+        self.monitor.queued(
+            reply.id, request.scope, request.route, len(job.prompt), is_one_off=not job.save_state
+        )
         try:
             self.engine.submit(job)
-        except StrataError as error:
-            self.monitor.failed(reply.id, str(error))
+        except StrataError:
+            self.monitor.withdrawn(reply.id)
             raise
         self._recorder.accepted(prepared)
         return reply
+
+    async def forget(self, scope: Scope, turn_ids: Iterable[str]) -> None:
+        """Remove these turns from RAM and disk, each as soon as no later turn rests on it.
+
+        What is left on the disk of deleted documents goes too.
+        """
+        await asyncio.to_thread(self._eraser.erase, scope.key, turn_ids)
 
     async def count_tokens(self, request: Request) -> int:
         try:

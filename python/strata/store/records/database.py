@@ -135,6 +135,17 @@ class Database:
                 connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
         self._version = SCHEMA_VERSION
 
+    def scrub(self) -> None:
+        """Leave no byte of a deleted row in the file or its log."""
+        assert self._connection is not None
+        try:
+            # `secure_delete` misses the copies that a row leaves as it moves between pages.
+            self._connection.execute("VACUUM")
+        finally:
+            [is_busy, *_] = self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if is_busy:
+            raise sqlite3.OperationalError("another process is reading the log")
+
     def close(self) -> None:
         self._disconnect()
         self._file = None
@@ -153,6 +164,8 @@ class Database:
             connection.execute("PRAGMA journal_mode = WAL")
             # In WAL mode this survives a killed process without an fsync for every turn.
             connection.execute("PRAGMA synchronous = NORMAL")
+            # For a disk that has no room for `scrub`'s copy.
+            connection.execute("PRAGMA secure_delete = ON")
             if self._version == 0:
                 connection.executescript(_SCHEMA)
             self._file = path, path.stat()

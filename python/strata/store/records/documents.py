@@ -29,7 +29,7 @@ class Documents:
         self._by_name: dict[tuple[bytes, str], _Held] = {}
         self._by_key: dict[int, _Held] = {}
 
-    def keys(self) -> list[Key]:
+    def keys(self) -> list[tuple[bytes, str]]:
         return list(self._by_name)
 
     def row(self, key: tuple[bytes, str]) -> DocumentRow | None:

@@ -30,6 +30,7 @@ class Journal:
         # True for a row that the database has never had.
         self._changed: dict[Key, bool] = {}
         self._is_failing = False
+        self.needs_scrub = False
 
     @property
     def is_behind(self) -> bool:
@@ -61,8 +62,18 @@ class Journal:
             log.info("wrote the %d records and documents that were waiting", len(self._changed))
         self._changed, self._is_failing = {}, False
 
+    def scrub(self) -> None:
+        """If it is needed, and all deletions are written. It reads nothing that is in RAM."""
+        if self.needs_scrub and not self._changed and self._database.is_writable:
+            try:
+                self._database.scrub()
+                self.needs_scrub = False
+            except sqlite3.Error as error:
+                log.warning("cannot yet clear deleted records out of %s: %s", self._path, error)
+
     def close(self) -> None:
         self.flush()
+        self.scrub()
         self._database.close()
         self._folder.release()
 

@@ -29,7 +29,8 @@ class RecordStore:
 
     def __init__(self, settings: Settings, folder: FolderLock | None = None) -> None:
         """`folder` is the cache folder's lock, if that has been taken already."""
-        self._lock = threading.Lock()
+        # Readers take only the second, so that they do not wait for a scrub.
+        self._writing, self._lock = threading.Lock(), threading.Lock()
         self._index = RecordIndex()
         self._documents = Documents(self._note, DOCUMENTS_BOUND_BYTES)
         self._journal: Journal | None = None
@@ -92,6 +93,27 @@ class RecordStore:
         with self._lock:
             return self._index.tokens(id, start)
 
+    def newest_first(self, scope: bytes) -> Iterator[Record]:
+        with self._lock:
+            ids = self._index.ids()
+        return filter(None, (self.named(scope, id) for id in reversed(ids)))
+
+    def children(self, id: str) -> int:
+        with self._lock:
+            return self._index.children(id)
+
+    def shared_with_others(self, id: str) -> int:
+        """How many of the record's leading tokens another of its scope has too."""
+        with self._lock:
+            return self._index.shared_with_others(id)
+
+    def remove(self, id: str) -> bool:
+        """False if there is no such record, or it has children."""
+        with self._changing():
+            if is_removed := self._index.remove(id):
+                self._note(id, False)
+            return is_removed
+
     def put_document(self, scope: bytes, name: str, body: bytes, parent: str | None = None) -> None:
         """Add a document, or replace its body. A parent is not evicted before its children."""
         with self._changing():
@@ -106,8 +128,21 @@ class RecordStore:
         with self._changing():
             return self._documents.delete(scope, name)
 
-    def close(self) -> None:
+    def document_names(self, prefix: str) -> list[tuple[bytes, str]]:
+        """Those that start so, each after its scope."""
         with self._lock:
+            keys = self._documents.keys()
+        return [key for key in keys if key[1].startswith(prefix)]
+
+    def scrub(self) -> None:
+        """Leave nothing on the disk of what was deleted. It writes the whole database anew."""
+        with self._writing:
+            if self._journal:
+                self._journal.needs_scrub = True
+                self._journal.scrub()
+
+    def close(self) -> None:
+        with self._writing, self._lock:
             if self._retry:
                 self._retry.cancel()
             if self._journal:
@@ -117,7 +152,7 @@ class RecordStore:
     @contextmanager
     def _changing(self) -> Iterator[None]:
         """What changes inside is written at the end. What cannot be is tried again later."""
-        with self._lock:
+        with self._writing, self._lock:
             yield
             if self._journal:
                 self._journal.flush()
@@ -129,6 +164,9 @@ class RecordStore:
     def _try_again(self) -> None:
         with self._changing():
             self._retry = None
+        with self._writing:
+            if self._journal:
+                self._journal.scrub()
 
     def _load(self, journal: Journal) -> None:
         orphans = []
