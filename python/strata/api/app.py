@@ -6,9 +6,9 @@ from litestar.datastructures import State
 
 from strata.api import chat, completions, llama_server, messages, models, responses, status
 from strata.api.access import guard
+from strata.api.archive import Archive
 from strata.api.limits import body_limit
 from strata.api.refusals import noted_failure
-from strata.api.responses.archive import Archive
 from strata.errors import OverloadedError
 from strata.llama.files import ModelFiles
 from strata.service import Service
