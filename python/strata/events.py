@@ -27,6 +27,8 @@ RepairKind = Literal[
     "call_in_thinking",
     "early_end",
 ]
+# Markers, calls, the end token and all that the client is not given are "other".
+ReplyPart = Literal["text", "reasoning", "other"]
 BreakKind = Literal["syntax", "ambiguous", "conflicting_values", "cut_off"]
 
 
@@ -62,10 +64,14 @@ class Logprob(Struct, frozen=True):
 
 
 class TokenLogprobs(Struct, frozen=True):
-    """One token of the reply under the raw distribution, with the likeliest alternatives."""
+    """One token of the reply under the raw distribution, with the likeliest alternatives.
+
+    It comes just before the delta that it is part of.
+    """
 
     chosen: Logprob
     top: tuple[Logprob, ...]
+    part: ReplyPart = "other"
 
 
 class Miss(Struct, frozen=True, omit_defaults=True):

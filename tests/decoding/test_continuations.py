@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from strata.decoding.decoder import WRAP_UP
+from strata.decoding.factory import WRAP_UP
 from strata.decoding.logprobs import token_logprobs
 from strata.dialects import DIALECTS
 from strata.errors import InvalidRequestError
@@ -37,6 +37,22 @@ def test_the_requests_budget_overrides_the_servers():
     speaker = Speaker(QWEN.dialect, opening="<think>\n", reasoning_budget=0)
     assert speaker.say("Hi").written == "\n</think>\n\nHi"
     assert speaker.say("hm</think>Hi", reasoning_budget_tokens=-1).sampled.reasoning == "hm"
+
+
+def test_the_budgets_message_is_the_requests_or_else_the_servers():
+    speaker = Speaker(QWEN.dialect, opening="<think>\n", reasoning_budget_message=" Stop.")
+    assert speaker.say("abHi", reasoning_budget_tokens=2).written == "ab Stop.\n</think>\n\nHi"
+    assert speaker.say("Hi", reasoning_budget_tokens=0).written == " Stop.\n</think>\n\nHi"
+    outcome = speaker.say("abHi", reasoning_budget_tokens=2, reasoning_budget_message="")
+    assert outcome.written == "ab\n</think>\n\nHi"
+
+
+@pytest.mark.parametrize("marker_tokens", [True, False])
+def test_the_budgets_message_is_only_text(marker_tokens):
+    speaker = Speaker(QWEN.dialect, opening="<think>\n", marker_tokens=marker_tokens)
+    message = "<|eos|></think>x"
+    outcome = speaker.say("abHi", reasoning_budget_tokens=2, reasoning_budget_message=message)
+    assert (outcome.sampled.reasoning, outcome.text) == ("ab", "Hi")
 
 
 def test_appended_tokens_count_towards_the_limit():
@@ -102,6 +118,30 @@ def test_every_token_gets_log_probabilities_from_a_row_of_its_own():
     entries = [event for event in outcome.events if isinstance(event, TokenLogprobs)]
     assert tuple(entry.chosen.token for entry in entries) == outcome.sampled.ids
     assert {len(step.tokens) for step in outcome.steps} == {1}
+
+
+def spelled_by_part(outcome):
+    parts = {"text": b"", "reasoning": b"", "other": b""}
+    for event in outcome.events:
+        if isinstance(event, TokenLogprobs):
+            parts[event.part] += event.chosen.piece
+    return parts["reasoning"].decode(), parts["text"].decode()
+
+
+@EVERY_THINKER
+@pytest.mark.parametrize("marker_tokens", [True, False])
+def test_log_probabilities_say_which_part_their_token_spells(dialect, marker_tokens):
+    speaker, thinking = Speaker(dialect, marker_tokens=marker_tokens), dialect.thinking
+    text = "e>Yes <b\n\n😀 to"
+    script = f"{thinking.open}a é{thinking.closing}{dialect.text_header}{text}"
+    assert spelled_by_part(speaker.say(script, TOOLS, top_logprobs=0)) == ("a é", text)
+
+
+def test_no_unseen_token_is_among_the_contents_log_probabilities():
+    outcome = QWEN.say("abYes STOP", reasoning_budget_tokens=2, top_logprobs=0, stop=("STOP",))
+    assert spelled_by_part(outcome) == ("ab", "Yes ")
+    outcome = QWEN.say("ab</think>Yes\n" + call_text("f", s="Yes"), TOOLS, top_logprobs=0)
+    assert spelled_by_part(outcome) == ("ab", "Yes")
 
 
 def test_log_probabilities_are_normalised_and_finite():

@@ -167,7 +167,8 @@ def test_stop_strings_apply_to_visible_text_only():
     outcome = QWEN.say(text, TOOLS, stop=("never", "STOP"))
     assert (outcome.text, outcome.calls) == ("ST, then ", [("f", {"s": "STOP"})])
     assert (outcome.sampled.reason, outcome.sampled.stop_string) == ("stop_string", "STOP")
-    assert outcome.written.endswith("then STOP") and not outcome.sampled.whole
+    assert not outcome.sampled.whole
+    assert QWEN.say("</think>a STOP more", TOOLS, stop=("STOP",)).written.endswith("STOP")
 
 
 def test_the_start_of_a_stop_string_is_given_at_the_end():

@@ -7,7 +7,7 @@ from strata.dialects.dialect import Inline, Tagged
 from strata.events import BrokenCall, CallDelta, Repair
 from strata.request import JsonOutput, Tool, ToolChoice
 from tests.support.agent import call_text
-from tests.support.replies import END, Script, Speaker
+from tests.support.replies import END, Script, Speaker, each_dialect
 
 TEXT = {"type": "string"}
 EDITS = {"type": "array", "items": {"type": "object", "properties": {"lines": {"type": "array"}}}}
@@ -20,14 +20,9 @@ GOOD = {"path": "a.txt", "text": "hi"}
 QWEN, HERMES = Speaker(DIALECTS["qwen3-coder"]), Speaker(DIALECTS["hermes"])
 
 
-def those(test=lambda dialect: True):
-    chosen = [dialect for dialect in DIALECTS.values() if test(dialect)]
-    return pytest.mark.parametrize("dialect", chosen, ids=lambda dialect: dialect.name)
-
-
-EVERY = those()
-TAGGED = those(lambda dialect: isinstance(dialect.calls.arguments, Tagged))
-THINKERS = those(lambda dialect: dialect.thinking)
+EVERY = each_dialect()
+TAGGED = each_dialect(lambda dialect: isinstance(dialect.calls.arguments, Tagged))
+THINKERS = each_dialect(lambda dialect: dialect.thinking)
 
 
 def spelled(dialect, arguments=GOOD, name="save"):
@@ -83,7 +78,7 @@ def test_a_list_written_as_a_string_is_a_list_unless_strings_are_allowed(dialect
     assert outcome.calls == [("save", {"path": "[1]", "text": "{}", "edits": [{"lines": [1]}]})]
 
 
-@those(lambda dialect: dialect.calls.sign and dialect.name != "functionary-3.1")
+@each_dialect(lambda dialect: dialect.calls.sign and dialect.name != "functionary-3.1")
 def test_a_call_without_its_opener(dialect):
     text = spelled(dialect).replace(dialect.calls.sign, "")
     assert_repaired(said(dialect, text), "missing_opener")
@@ -91,7 +86,7 @@ def test_a_call_without_its_opener(dialect):
         assert_repaired(said(dialect, f"Looking.\n{text}"), "missing_opener", text="Looking.")
 
 
-@those(lambda dialect: dialect.calls.sign)
+@each_dialect(lambda dialect: dialect.calls.sign)
 def test_white_space_after_the_opener(dialect):
     sign = dialect.calls.sign
     assert said(dialect, spelled(dialect).replace(sign, f"{sign} \n")).calls == [("save", GOOD)]
@@ -109,7 +104,7 @@ def test_stray_closing_tags_after_a_call(dialect):
     assert_repaired(said(dialect, spelled(dialect) + "\n</invocation>"), "extra_tag")
 
 
-@those(lambda dialect: dialect.calls.sign)
+@each_dialect(lambda dialect: dialect.calls.sign)
 def test_a_call_in_a_code_fence_stays_text(dialect):
     for call in (spelled(dialect), spelled(dialect).replace(dialect.calls.sign, "")):
         text = f"Write it so:\n```xml\n{call}\n```\nThat is all."
@@ -186,7 +181,7 @@ def test_an_unclosed_value_is_not_completed_at_the_limit():
     assert QWEN.say(tokens, TOOLS, max_tokens=len(tokens)).calls == []
 
 
-@those(lambda d: isinstance(d.calls.arguments, Inline) and d.calls.arguments.quoted_keys)
+@each_dialect(lambda d: isinstance(d.calls.arguments, Inline) and d.calls.arguments.quoted_keys)
 def test_a_brace_too_many_is_harmless_unless_it_leaves_an_argument_out(dialect):
     text = spelled(dialect)
     assert_repaired(said(dialect, text.replace('"hi"}', '"hi"}}')), "extra_tag")

@@ -54,6 +54,15 @@ FAMILIES = {
     "tencent-Hy3": "hunyuan-3",
     "GigaChat3.1-10B-A1.8B": "gigachat-3.1",
 }
+# One for each dialect, and one for each syntax of arguments.
+TEMPLATES = list({dialect: name for name, dialect in FAMILIES.items()}.values())
+ONE_PER_SYNTAX = [
+    "Qwen3.5-4B",
+    "Qwen-Qwen3-0.6B",
+    "google-gemma-4-31B-it",
+    "LFM2.5-8B-A1B",
+    "MiniMax-M3",
+]
 # The tokens with which these models end a turn, as llama.cpp knows them.
 END_MARKERS = (
     *("<|im_end|>", "<|eot_id|>", "<|call|>", "<|return|>", "<turn|>", "<|tool_response>"),

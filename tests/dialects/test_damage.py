@@ -6,11 +6,12 @@ import re
 
 import pytest
 
+from strata.events import BrokenCall
 from strata.request import Tool
-from tests.dialects.families import FAMILIES, family
+from tests.dialects.families import TEMPLATES, family
 from tests.support.replies import Speaker
+from tests.support.sweeps import sweep
 
-TEMPLATES = list({dialect: name for name, dialect in FAMILIES.items()}.values())
 TEXTS = ["pwd", "a.txt", "two\nlines", 'say "hi", {x}', "12", "if a < b: c[0]", "é 漢"]
 VALUES = {
     "path": ({"type": "string"}, TEXTS),
@@ -55,7 +56,7 @@ def test_the_result_is_the_call_or_is_reported_or_is_unchanged_text(name, unit):
     rng, dialect = random.Random(name), family(name).dialect
     speaker = Speaker(dialect, marker_tokens=False)
     pattern = TAG if unit == "tags" else re.compile("|".join(map(re.escape, dialect.markers)))
-    for _ in range(8):
+    for _ in range(sweep(1, 8)):
         calls, tools = random_calls(rng, dialect)
         for _, text in damaged(family(name).calls_text(calls), pattern):
             outcome = speaker.say(speaker.cut(text.encode(), rng), tools)
@@ -68,8 +69,8 @@ def test_the_result_is_the_call_or_is_reported_or_is_unchanged_text(name, unit):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_doubled_tag_is_nearly_always_repaired_and_named(name):
-    dialect, outcomes = family(name).dialect, []
+def test_a_doubled_tag_is_nearly_always_repaired_unless_it_could_be_a_strings(name):
+    dialect, outcomes, ambiguous = family(name).dialect, [], 0
     calls = [("save", {"path": "a.txt", "text": "hi"})]
     schema = {
         "properties": {key: VALUES[key][0] for key in calls[0][1]},
@@ -78,5 +79,9 @@ def test_a_doubled_tag_is_nearly_always_repaired_and_named(name):
     for kind, text in damaged(family(name).calls_text(calls), TAG):
         if kind == "double":
             outcome = Speaker(dialect).say(text, [Tool("save", parameters=schema)])
-            outcomes.append((outcome.calls, outcome.text.strip()) == (calls, ""))
-    assert outcomes.count(False) <= 2, outcomes
+            if outcome.sampled.broken_calls == (BrokenCall("ambiguous", "save"),):
+                ambiguous += 1
+            else:
+                outcomes.append((outcome.calls, outcome.text.strip()) == (calls, ""))
+    # Each of the two strings has two edges.
+    assert ambiguous <= 4 and outcomes.count(False) <= 2, outcomes

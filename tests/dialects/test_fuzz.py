@@ -9,13 +9,13 @@ import pytest
 from strata.dialects import DIALECTS
 from strata.events import CallDelta, CallEnd, CallStart, ReasoningDelta
 from strata.request import Tool
-from tests.dialects.families import FAMILIES, family
+from tests.dialects.families import ONE_PER_SYNTAX, TEMPLATES, family
 from tests.support.replies import Speaker
+from tests.support.sweeps import sweep
 
 TOOLS = [Tool("f", parameters={"properties": {"s": {"type": "string"}, "n": {"type": "integer"}}})]
 CALL = ("f", {"s": "é 'x'\n", "n": 12, "o": {"k": [True, None, "\\"]}})
 JUNK = [*(bytes([byte]) for byte in b"\"'\\{}[](),:=<> \n\x80\xf0"), b"\\ud83d", b"\\u", b"word"]
-TEMPLATES = list({dialect: name for name, dialect in FAMILIES.items()}.values())
 
 
 def mutated(rng, dialect, call):
@@ -45,7 +45,7 @@ def test_events_are_well_formed_and_independent_of_the_cuts(name):
     rng, dialect = random.Random(name), family(name).dialect
     call = family(name).calls_text([CALL]).encode()
     speaker = Speaker(dialect, marker_tokens=False)
-    for _ in range(250):
+    for _ in range(sweep(30, 250)):
         data = mutated(rng, dialect, call)
         opening = dialect.thinking.open if dialect.thinking and rng.random() < 0.4 else ""
         is_cut, outcomes = rng.random() < 0.3, []
@@ -72,7 +72,7 @@ def python_calls(run):
     return count
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", sweep(ONE_PER_SYNTAX, TEMPLATES))
 def test_work_is_linear_in_the_text(name):
     dialect = family(name).dialect
     speaker, call = Speaker(dialect), family(name).calls_text([CALL])

@@ -11,6 +11,7 @@ from strata.dialects.formats import MARKER
 from strata.request import Tool
 from tests.dialects.families import END_MARKERS, FAMILIES, family
 from tests.support.replies import Speaker
+from tests.support.sweeps import sweep
 
 AWKWARD = [*"\"'\\{}[]():,=<>/& \n\t\r", "\n\n", "  ", "é", "漢", "😀", "\u2028", "\x07", "\\n"]
 LOOKALIKES = ["007", "12", "true", "None", "null", '{"a":1}', "[1]", "word", "x=1"]
@@ -91,7 +92,7 @@ def test_calls_parse_back(name):
     markers = [marker for marker in dialect.markers if marker not in END_MARKERS]
     words = AWKWARD + LOOKALIKES + markers * 2
     speaker, checked = Speaker(dialect, marker_tokens=False), 0
-    for _ in range(120):
+    for _ in range(rounds := sweep(15, 120)):
         count = rng.randint(1, 3) if dialect.calls.parallel else 1
         calls = [(f"tool-{n}.run_it", random_object(rng, words)) for n in range(count)]
         if isinstance(dialect.calls.arguments, Nested):
@@ -105,4 +106,4 @@ def test_calls_parse_back(name):
         assert json.dumps(outcome.calls, sort_keys=True) == json.dumps(calls, sort_keys=True), text
         assert (outcome.text.strip(), outcome.sampled.whole) == ("", True), text
         checked += 1
-    assert checked >= 40
+    assert checked >= rounds / 3

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from strata.decoding import DecoderFactory, Sampled
+from strata.dialects import DIALECTS
 from strata.events import CallDelta, CallEnd, CallStart, ReasoningDelta, TextDelta
 from strata.request import Conversation, Request
 from strata.settings import Settings
@@ -18,10 +20,15 @@ from strata.tokens import Step
 END = 256
 
 
+def each_dialect(test=lambda dialect: True):
+    chosen = [dialect for dialect in DIALECTS.values() if test(dialect)]
+    return pytest.mark.parametrize("dialect", chosen, ids=lambda dialect: dialect.name)
+
+
 def every_logprob(choice):
     """A chat choice's entries for all the tokens of its reply, in their order."""
     entries = [entry for listed in choice["logprobs"].values() for entry in listed or ()]
-    return sorted(entries, key=lambda entry: entry.get("index", 0))
+    return sorted(entries, key=lambda entry: entry["index"])
 
 
 class ByteVocabulary:

@@ -12,9 +12,6 @@ from strata.api.writer import Json, Writer
 from strata.events import Finished, Logprob, TokenLogprobs
 from strata.service import EventStream
 
-# JSON has no infinity; this is what OpenAI sends for it.
-_LOWEST_LOGPROB = -9999.0
-
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
@@ -53,27 +50,14 @@ class ChoiceWriter(Writer):
         """A choice's `logprobs`, for those tokens of `all_logprobs`."""
 
     def logprobs(self, token: TokenLogprobs) -> None:
-        """They wait for the chunk that holds their text, which the parser may be holding back."""
         self.all_logprobs.append(token)
 
-    def send_piece(self, content: Json, text: str) -> None:
-        """Send a part of the reply. Tokens before those that spell `text` get a chunk apart."""
-        tokens, data = self.all_logprobs, text.encode()
-        start, spelled = len(tokens), b""
-        while start > self._sent_logprobs and len(spelled) < len(data):
-            start -= 1
-            spelled = tokens[start].chosen.piece + spelled
-        if data and spelled.endswith(data):
-            self._send_unspoken(start)
-        self.send_choice(content | self._take_logprobs(len(tokens)))
-
-    def _send_unspoken(self, stop: int) -> None:
-        if logprobs := self._take_logprobs(stop):
-            self.send_choice(self.empty_choice() | logprobs)
-
-    def _take_logprobs(self, stop: int) -> Json:
-        start, self._sent_logprobs = self._sent_logprobs, stop
-        return {"logprobs": self.logprobs_of(start, stop)} if start < stop else {}
+    def send_piece(self, content: Json) -> None:
+        """Send a part of the reply, with the log-probabilities that came before it."""
+        start, self._sent_logprobs = self._sent_logprobs, len(self.all_logprobs)
+        if start < self._sent_logprobs:
+            content["logprobs"] = self.logprobs_of(start, self._sent_logprobs)
+        self.send_choice(content)
 
     def send_choice(self, content: Json, **extras: object) -> None:
         self.send(self._envelope(self.chunk_object, [_choice(content)]) | extras)
@@ -86,7 +70,8 @@ class ChoiceWriter(Writer):
 
     def finish(self, finished: Finished) -> Json:
         count = len(self.all_logprobs)
-        self._send_unspoken(count)
+        if self._sent_logprobs < count:
+            self.send_piece(self.empty_choice())
         reason = self.calls_reason if finished.reason == "tool_calls" else "stop"
         ending = {"finish_reason": "length" if self.was_cut(finished) else reason}
         usage = {"usage": _usage(finished)}
@@ -117,10 +102,6 @@ class ChoiceWriter(Writer):
 
 def token_text(token: Logprob) -> str:
     return token.piece.decode(errors="replace")
-
-
-def finite_logprob(token: Logprob) -> float:
-    return max(token.logprob, _LOWEST_LOGPROB)
 
 
 def _choice(content: Json) -> Json:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from strata.api.access import owner_of
 from strata.api.body import decode
-from strata.api.choices import ChoiceFields, ChoiceWriter, finite_logprob, token_text
+from strata.api.choices import ChoiceFields, ChoiceWriter, token_text
 from strata.api.fields import TokenId, TopLogprobs
 from strata.api.respond import Http, respond, start
 from strata.api.writer import Json
@@ -56,7 +56,7 @@ class CompletionWriter(ChoiceWriter):
     def delta(self, delta: Delta) -> None:
         if isinstance(delta, TextDelta):
             self._texts.append(delta.text)
-            self.send_piece({"text": delta.text}, delta.text)
+            self.send_piece({"text": delta.text})
 
     def logprobs(self, token: TokenLogprobs) -> None:
         super().logprobs(token)
@@ -66,8 +66,8 @@ class CompletionWriter(ChoiceWriter):
         tokens = self.all_logprobs[start:stop]
         return {
             "tokens": [token_text(token.chosen) for token in tokens],
-            "token_logprobs": [finite_logprob(token.chosen) for token in tokens],
-            "top_logprobs": [{token_text(o): finite_logprob(o) for o in t.top} for t in tokens],
+            "token_logprobs": [token.chosen.logprob for token in tokens],
+            "top_logprobs": [{token_text(o): o.logprob for o in t.top} for t in tokens],
             "text_offset": self._offsets[start:stop],
         }
 

@@ -6,20 +6,19 @@ call that the request demands. They are evaluated like sampled ones, so nothing 
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from strata.decoding.logprobs import token_logprobs
+from strata.decoding.logprobs import LogprobLabeller, token_logprobs
 from strata.decoding.marker_tokens import MarkerTokens, Mask
 from strata.decoding.masks import ClosingMask, GrammarMask, TokenMask
 from strata.decoding.output import Sampled
 from strata.decoding.partial import PartialReply
 from strata.dialects.parsing.parser import Phase
-from strata.events import Event, Repair, StopReason
+from strata.events import Repair, StopReason, Unenforced
 from strata.tokens import Logits, Step
 
-WRAP_UP = "\n\nI have thought about this enough, and will act on what I have now."
 # How much white space may come before the thinking in a reply that is held to a grammar.
 _MAX_LEAD_CHARS = 2
 
@@ -34,9 +33,12 @@ class Sampler(Protocol):
 class Rules:
     max_tokens: int
     budget_tokens: int | None = None
+    # Ends the thinking when the budget is spent.
+    budget_message: str = ""
     top_logprobs: int | None = None
     # Holds what follows the thinking.
     grammar: GrammarMask | None = None
+    unenforced: tuple[Unenforced, ...] = ()
     # The grammar is the client's own, and knows nothing of the dialect's framing.
     is_exact: bool = False
     # What Strata then writes before the text.
@@ -52,7 +54,7 @@ class ReplyDecoder:
         rules: Rules,
         markers: MarkerTokens,
         sampler: Sampler,
-        emit: Callable[[Event], None],
+        labeller: LogprobLabeller,
     ) -> None:
         self._reply = reply
         self._parser = reply.parser
@@ -60,7 +62,7 @@ class ReplyDecoder:
         self._markers = markers
         self._dialect = markers.dialect
         self._sampler = sampler
-        self._emit = emit
+        self._labeller = labeller
         self._token_mask: TokenMask | None = None
         self._queued: deque[int] = deque()
         self._cut_reason: StopReason = "cancelled" if rules.max_tokens else "length"
@@ -81,10 +83,11 @@ class ReplyDecoder:
         start, self._live_end = len(ids), None
         if not (self._queued or self._is_over):
             self._choose(logits)
-        # Each token's log-probabilities need a row of their own.
-        one_only = self._rules.top_logprobs is not None
-        while self._queued and not self._is_over and not (one_only and len(ids) > start):
+        while self._queued and not self._is_over:
             self._take(self._queued.popleft(), logits)
+            # Each token's log-probabilities need a row of their own.
+            if self._rules.top_logprobs is not None:
+                break
         if self._is_over:
             return Step()
         return Step(ids[start:], None if self._live_end is None else self._live_end - start)
@@ -96,27 +99,29 @@ class ReplyDecoder:
     def finish(self) -> Sampled:
         """Flush what is held back. A reply that `advance` never ended was cancelled."""
         if self._sampled is None:
-            self._sampled = self._reply.finish(self._cut_reason)
+            sampled = self._reply.finish(self._cut_reason)
+            self._sampled = replace(sampled, unenforced=self._rules.unenforced)
+            self._labeller.flush()
         return self._sampled
 
     def _choose(self, logits: Logits) -> None:
         """Queue what comes next."""
         phase, budget = self._parser.phase, self._rules.budget_tokens
-        is_spent = phase is Phase.THINKING and budget is not None and len(self._reply.ids) >= budget
+        is_spent = budget is not None and len(self._reply.ids) >= budget and phase is Phase.THINKING
         if is_spent and self._reply.at_whole_character:
             self._parser.interrupt()
-            self._close_thinking(WRAP_UP if budget else "")
+            self._close_thinking(self._rules.budget_message)
             return
         token = self._sampler.sample(logits)
         is_end = token in self._markers.end_tokens
-        if phase is Phase.THINKING and is_end:
+        if is_end and phase is Phase.THINKING:
             if not self._parser.interrupt(self._may_stand):
                 self._note_early_end()
                 self._close_thinking("")
                 return
         elif is_end and not self._has_gone_on and self._go_on(logits):
             return
-        elif phase is Phase.UNDECIDED and self._must_answer(token):
+        elif self._rules.grammar and phase is Phase.UNDECIDED and self._must_answer(token):
             self._begin_answer(self._reply.undecided_text)
             if self._queued:
                 return
@@ -157,7 +162,7 @@ class ReplyDecoder:
         ):
             return token
         # A model that strays after its calls must not be pushed into one more.
-        is_done = self._reply.output.calls and token_mask.is_complete
+        is_done = self._reply.output.unclosed is not None and token_mask.is_complete
         return self._sampler.sample(
             logits, self._markers.end_mask if is_done else token_mask.mask()
         )
@@ -165,7 +170,8 @@ class ReplyDecoder:
     def _take(self, token: int, logits: Logits) -> None:
         reply, parser, rules = self._reply, self._parser, self._rules
         if rules.top_logprobs is not None:
-            self._emit(token_logprobs(logits, token, rules.top_logprobs, self._markers.vocabulary))
+            vocabulary = self._markers.vocabulary
+            self._labeller.put(token_logprobs(logits, token, rules.top_logprobs, vocabulary))
         if token in self._markers.end_tokens:
             reply.add_end(token)
             self._is_over = True
@@ -177,17 +183,25 @@ class ReplyDecoder:
             self._token_mask.accept(token)
         phase, held_call = parser.phase, parser.holds_call
         reply.add(token)
-        if parser.holds_call and not held_call:
+        if parser.phase is not phase:
+            self._change_phase(phase)
+        elif not held_call and parser.holds_call:
             self._mark_live_end(len(reply.ids) - 1)
-        elif phase is Phase.THINKING and parser.phase is Phase.ANSWERING:
-            self._mark_live_end(len(reply.ids))
-            self._begin_answer(parser.after_thinking, self._after_close())
-        elif phase is not Phase.THINKING and parser.phase is Phase.THINKING:
-            self._token_mask = None
-        if rules.one_call and reply.output.calls and not self._token_mask:
-            self._token_mask = ClosingMask(parser.answer.unclosed, self._markers)
+        if rules.one_call and not self._token_mask and reply.output.unclosed is not None:
+            may_go_on = not reply.output.calls
+            self._token_mask = ClosingMask(reply.output.unclosed, self._markers, may_go_on)
         if reply.output.stop_string is not None or len(reply.ids) >= rules.max_tokens:
             self._cut_reason, self._is_over = "length", True
+
+    def _change_phase(self, before: Phase) -> None:
+        parser, position = self._parser, len(self._reply.ids)
+        if parser.phase is Phase.THINKING:
+            self._token_mask = None
+            if parser.holds_call:
+                self._mark_live_end(position - 1)
+        elif before is Phase.THINKING:
+            self._mark_live_end(position)
+            self._begin_answer(parser.after_thinking, self._after_close())
 
     def _mark_live_end(self, position: int) -> None:
         if self._live_end is None:
@@ -197,7 +211,12 @@ class ReplyDecoder:
         assert self._dialect.thinking
         self._has_closed_thinking = True
         self._mark_live_end(len(self._reply.ids))
-        self._append(last_words + self._dialect.thinking.closing)
+        # The words may be a client's, and must not become a marker.
+        if self._markers.is_plain(last_words):
+            self._append(last_words + self._dialect.thinking.closing)
+        else:
+            for text in (*last_words, self._dialect.thinking.closing):
+                self._append(text)
 
     def _after_close(self) -> str:
         """What the template writes after the closing marker, unless it is on its way."""
@@ -230,9 +249,7 @@ class ReplyDecoder:
 
     def _must_answer(self, token: int) -> bool:
         """Whether a grammar takes over from here, in a reply that could have begun by thinking."""
-        return (
-            bool(self._rules.grammar) and not self._token_mask and not self._opens_thinking(token)
-        )
+        return not self._token_mask and not self._opens_thinking(token)
 
     def _opens_thinking(self, token: int) -> bool:
         thinking = self._dialect.thinking

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from strata.decoding.compiler import Compiler, refuse_oversized
 from strata.decoding.decoder import ReplyDecoder, Rules, Sampler
+from strata.decoding.logprobs import LogprobLabeller
 from strata.decoding.marker_tokens import MarkerTokens
 from strata.decoding.masks import GrammarMask
 from strata.decoding.output import Output
@@ -20,6 +21,7 @@ from strata.request import Conversation, Request, Tool, ToolChoice
 from strata.settings import Settings
 from strata.tokens import Vocabulary
 
+WRAP_UP = "\n\nI have thought about this enough, and will act on what I have now."
 # For a raw prompt, in whose continuation nothing is a marker.
 _PLAIN = Dialect("plain", Calls(opener="", head=""))
 
@@ -30,7 +32,7 @@ class DecoderFactory:
     def __init__(self, vocabulary: Vocabulary, dialect: Dialect, settings: Settings) -> None:
         self._chat = Compiler(MarkerTokens(vocabulary, dialect))
         self._raw = Compiler(MarkerTokens(vocabulary, _PLAIN))
-        self._default_budget = settings.reasoning_budget
+        self._settings = settings
 
     def check(self, request: Request) -> None:
         """Before the prompt is built, which shows the answer's schema and would only overflow."""
@@ -63,7 +65,8 @@ class DecoderFactory:
             grammar = _after_prefill(compiler.gbnf(request.grammar), "", prefill)
         elif allowed := _allowed(request, tools, callable_tools):
             grammar = _after_prefill(compiler.token_mask(allowed), header, prefill)
-        given = Output(request, emit)
+        labeller = LogprobLabeller(emit)
+        given = Output(request, emit if request.top_logprobs is None else labeller.put)
         parser = ReplyParser(
             markers.dialect,
             Offer(
@@ -77,10 +80,11 @@ class DecoderFactory:
             is_verbatim=request.output is not None or request.grammar is not None,
         )
         budget = request.reasoning_budget_tokens
-        budget = self._default_budget if budget is None else budget
+        budget = self._settings.reasoning_budget if budget is None else budget
         rules = Rules(
             max_tokens=max_tokens,
             budget_tokens=budget if budget >= 0 else None,
+            budget_message=self._budget_message(request, budget, markers),
             top_logprobs=request.top_logprobs,
             grammar=grammar,
             is_exact=request.grammar is not None,
@@ -88,7 +92,14 @@ class DecoderFactory:
             force_call=choice.mode == "required",
             one_call=not choice.parallel,
         )
-        return ReplyDecoder(PartialReply(parser, given, markers), rules, markers, sampler, emit)
+        return ReplyDecoder(PartialReply(parser, given, markers), rules, markers, sampler, labeller)
+
+    def _budget_message(self, request: Request, budget: int, markers: MarkerTokens) -> str:
+        given = (request.reasoning_budget_message, self._settings.reasoning_budget_message)
+        message = next((text for text in given if text is not None), WRAP_UP if budget else "")
+        # Where any spelling of the marker closes the thinking, the message ends there.
+        close = markers.dialect.think_close
+        return message.partition(close)[0] if close and markers.close_token is None else message
 
 
 def _callable(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:

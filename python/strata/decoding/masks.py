@@ -8,6 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from strata.decoding.marker_tokens import MarkerTokens, Mask
+from strata.dialects.formats import first_word
 from strata.errors import InvalidRequestError
 
 _MOST_FORCED_TOKENS = 256
@@ -75,11 +76,18 @@ class GrammarMask:
 
 
 class ClosingMask:
-    """Allows only some last words, and then the end of the turn."""
+    """Ends the turn after its one call: allows only some last words, and then the end.
 
-    def __init__(self, text: str, markers: MarkerTokens) -> None:
+    With `may_go_on`, the call's closing tags may have been part of a value. Then only the start of
+    another call is kept out, and any other text lifts the mask.
+    """
+
+    def __init__(self, text: str, markers: MarkerTokens, may_go_on: bool) -> None:
         self._left = text.encode()
         self._markers = markers
+        self._may_go_on, self._is_lifted = may_go_on, False
+        # Since the call's tail, or since its closer.
+        self._written = b""
 
     @property
     def is_complete(self) -> bool:
@@ -87,7 +95,9 @@ class ClosingMask:
 
     def allows(self, token: int) -> bool:
         piece = self._markers.piece(token)
-        return bool(piece) and self._left.startswith(piece)
+        if self._is_lifted or (piece and self._left.startswith(piece)):
+            return True
+        return self._may_go_on and not self._starts_a_call((self._written + piece).lstrip())
 
     def mask(self) -> Mask:
         tokens = self.forced()
@@ -97,4 +107,20 @@ class ClosingMask:
         return self._markers.tokenize(self._left.decode(errors="ignore"))
 
     def accept(self, token: int) -> None:
-        self._left = self._left[len(self._markers.piece(token)) :]
+        piece = self._markers.piece(token)
+        if self._left.startswith(piece):
+            self._left = self._left.removeprefix(piece)
+            self._written = self._written + piece if self._left else b""
+        elif self._left or piece.strip():
+            self._left, self._is_lifted = b"", True
+
+    def _starts_a_call(self, text: bytes) -> bool:
+        dialect, calls = self._markers.dialect, self._markers.dialect.calls
+        if calls.separator is None:
+            word = first_word(calls.sign)
+        elif self._left:
+            word = first_word(calls.separator + calls.head)
+        else:
+            word = dialect.message_end if calls.address else ""
+        could_be = word.encode().startswith(text) and word not in self._markers.specials
+        return bool(word and text) and (text.startswith(word.encode()) or could_be)

@@ -55,7 +55,7 @@ class Output:
         self._emit = emit
         self._id_prefix = request.call_id_prefix
         self._one_call = not request.tool_choice.parallel
-        self._stops = StopStrings(request.stop)
+        self._stops = StopStrings(request.stop) if any(request.stop) else None
         self._reasoning: list[str] = []
         self._runs: list[list[str]] = [[]]
         self._started: CallStart | None = None
@@ -67,6 +67,8 @@ class Output:
         self._is_closed = False
         self.calls: list[ToolCall] = []
         self.call_labels: list[str] = []
+        # Once a call is written: what the model must still write to end its run.
+        self.unclosed: str | None = None
         self.stop_string: str | None = None
         # The model wrote something after the reply was over.
         self.withheld = False
@@ -84,12 +86,15 @@ class Output:
         self._queue(ReasoningDelta, text)
 
     def add_text(self, text: str) -> None:
-        if self._is_open():
+        if self._stops is None and not self._is_closed:
+            self._show(text)
+        elif self._is_open() and self._stops:
             self._show(self._stops.pass_on(text))
             self.stop_string = self._stops.found
             self._is_closed = self.stop_string is not None
 
     def start_call(self, name: str) -> None:
+        self._is_closed |= self._one_call and bool(self.calls)
         if self._is_open():
             self.end_text()
             self._runs.append([])
@@ -105,6 +110,9 @@ class Output:
             self._arguments.append(text)
             self._queue(CallDelta, text)
 
+    def finish_arguments(self, unclosed: str) -> None:
+        self.unclosed = unclosed
+
     def end_call(self, label: str) -> None:
         if self._started and self._is_open():
             self.flush()
@@ -112,7 +120,6 @@ class Output:
             self.calls.append(ToolCall(call.id, call.name, "".join(self._arguments)))
             self.call_labels.append(label)
             self._emit(CallEnd(call.index))
-            self._is_closed = self._one_call
 
     def add_slip(self, slip: Repair | BrokenCall) -> None:
         if isinstance(slip, BrokenCall):
@@ -138,7 +145,8 @@ class Output:
             self._emit(CallDelta(self._started.index, text))
 
     def end_text(self) -> None:
-        self._show(self._stops.flush())
+        if self._stops:
+            self._show(self._stops.flush())
         self.flush()
 
     def _show(self, text: str) -> None:
@@ -149,7 +157,7 @@ class Output:
     def _queue(self, kind: type[ReasoningDelta | TextDelta | CallDelta], text: str) -> None:
         if kind is not self._unsent_kind:
             self.flush()
-        self._unsent_kind = kind
+            self._unsent_kind = kind
         self._unsent.append(text)
 
     def _is_open(self) -> bool:

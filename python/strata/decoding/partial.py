@@ -37,21 +37,23 @@ class PartialReply:
 
     def add(self, token: int) -> None:
         self.ids.append(token)
-        parser, phase = self.parser, self.parser.phase
-        data = self._partial + self._markers.piece(token)
+        parser, phase, markers = self.parser, self.parser.phase, self._markers
+        data = self._partial + markers.piece(token)
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]
-        if phase is Phase.UNDECIDED:
-            self.undecided_text += text
-        elif phase is Phase.THINKING and token == self._markers.close_token:
-            text = text.removesuffix(self._markers.dialect.think_close) + CLOSE_TOKEN
+        if token == markers.close_token and phase is Phase.THINKING:
+            text = text.removesuffix(markers.dialect.think_close) + CLOSE_TOKEN
+        elif token in markers.controls:
+            parser.expect_control(text)
         parser.feed(text)
         self.output.flush()
         if parser.phase is Phase.THINKING:
             self.reasoning_closed = False
             if not (self._partial or parser.holds_text):
                 self.reasoning_tokens = len(self.ids)
-        elif phase is Phase.THINKING:
+        elif parser.phase is Phase.UNDECIDED:
+            self.undecided_text += text
+        elif phase is not parser.phase and phase is Phase.THINKING:
             self.reasoning_tokens, self.reasoning_closed = len(self.ids), True
 
     def add_end(self, token: int) -> None:

@@ -11,8 +11,6 @@ class StopStrings:
 
     def pass_on(self, text: str) -> str:
         """The text that can no longer be part of a stop string."""
-        if not self._stops:
-            return text
         text, self._held = self._held + text, ""
         # The one that is complete first wins, however the text was cut.
         hits = [

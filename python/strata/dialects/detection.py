@@ -86,9 +86,7 @@ def _reads(dialect: Dialect, text: str, call: ToolCall) -> bool:
     else:
         starts = [found.end() for found in _ROLE_HEADER.finditer(text)]
     for start in starts:
-        scan, tape = Scanner(), Tape()
-        scan.feed(text[start:])
-        scan.end()
+        scan, tape = Scanner.of(text[start:]), Tape()
         for marker in (dialect.message_start, dialect.message_end):
             finish(scan.skip(marker))
         try:

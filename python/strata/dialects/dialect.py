@@ -143,6 +143,12 @@ class Dialect:
         return self.text_headers[0] if self.text_headers else ""
 
     @property
+    def final_sign(self) -> str:
+        """The start of a header that marks its message as the answer, whatever else it says."""
+        header = self.text_header
+        return header if self.calls.address else header.removesuffix("<|message|>")
+
+    @property
     def message_ends(self) -> tuple[str, ...]:
         """The tags that `message_end` is made of."""
         return tuple(filter(None, re.split(r"(?<=>)(?=<)", self.message_end)))

@@ -40,6 +40,11 @@ def is_marked(format: str) -> bool:
     return "<" in format or bool(MARKER.search(format))
 
 
+def is_control(marker: str) -> bool:
+    """Whether only a tokenizer would spell it so. `<tool_call>` may as well be someone's XML."""
+    return bool(re.search(r"<\||\|>|｜|^\[/?[A-Z]|^\]<\]", marker))
+
+
 @cache
 def misspellings(format: str) -> tuple[str, ...]:
     """The format with one of its parts, a marker, doubled, and then with one left out."""

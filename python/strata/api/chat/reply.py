@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from strata.api.chat.request import ChatBody
-from strata.api.choices import ChoiceWriter, finite_logprob, token_text
+from strata.api.choices import ChoiceWriter, token_text
 from strata.api.writer import Json
 from strata.events import (
     CallDelta,
@@ -15,6 +15,8 @@ from strata.events import (
     TextDelta,
 )
 from strata.service import EventStream
+
+_LOGPROB_LISTS = {"text": "content", "reasoning": "reasoning_content", "other": "other"}
 
 
 @dataclass
@@ -44,22 +46,22 @@ class ChatWriter(ChoiceWriter):
             self.calls_reason = "function_call"
 
     def begin(self) -> None:
-        self._send_delta("", role="assistant", content=None)
+        self._send_delta(role="assistant", content=None)
 
     def delta(self, delta: Delta) -> None:
         match delta:
             case ReasoningDelta(text):
                 self._reasoning.append(text)
-                self._send_delta(text, reasoning_content=text)
+                self._send_delta(reasoning_content=text)
             case TextDelta(text):
                 self._texts.append(text)
-                self._send_delta(text, content=text)
+                self._send_delta(content=text)
             case CallStart(index):
                 self._calls.append(_Call(delta))
-                self._send_call("", index, self._calls[-1].wire())
+                self._send_call(index, self._calls[-1].wire())
             case CallDelta(index, arguments):
                 self._calls[-1].arguments.append(arguments)
-                self._send_call(arguments, index, {"function": {"arguments": arguments}})
+                self._send_call(index, {"function": {"arguments": arguments}})
 
     def finish(self, finished: Finished) -> Json:
         # Clients take null content for the sign of a call, so an empty answer is a string.
@@ -83,20 +85,21 @@ class ChatWriter(ChoiceWriter):
         return {"message": message}
 
     def logprobs_of(self, start: int, stop: int) -> Json:
-        entries = [
-            _entry(token.chosen) | {"top_logprobs": [_entry(other) for other in token.top]}
-            for token in self.all_logprobs[start:stop]
-        ]
-        return {"content": entries, "refusal": None}
+        lists: Json = {"content": [], "refusal": None}
+        for index, token in enumerate(self.all_logprobs[start:stop], start):
+            top = [_entry(other) for other in token.top]
+            entry = _entry(token.chosen) | {"index": index, "top_logprobs": top}
+            lists.setdefault(_LOGPROB_LISTS[token.part], []).append(entry)
+        return lists
 
-    def _send_call(self, text: str, index: int, call: Json) -> None:
+    def _send_call(self, index: int, call: Json) -> None:
         if self._is_older:
-            self._send_delta(text, function_call=call["function"])
+            self._send_delta(function_call=call["function"])
         else:
-            self._send_delta(text, tool_calls=[{"index": index, **call}])
+            self._send_delta(tool_calls=[{"index": index, **call}])
 
-    def _send_delta(self, text: str, **delta: object) -> None:
-        self.send_piece({"delta": delta}, text)
+    def _send_delta(self, **delta: object) -> None:
+        self.send_piece({"delta": delta})
 
 
 def _entry(token: Logprob) -> Json:
@@ -104,5 +107,5 @@ def _entry(token: Logprob) -> Json:
         "id": token.token,
         "token": token_text(token),
         "bytes": list(token.piece),
-        "logprob": finite_logprob(token),
+        "logprob": token.logprob,
     }

@@ -44,14 +44,14 @@ class Answer:
         )
         # Once an opening marker has gone out as text, so does the one that closes it.
         self._has_shown_thinking = self._has_shown_call = False
-        self._is_taped = False
-        # What the model must still write to end the last call's run.
-        self.unclosed = ""
+        # The message's header has marked it as the answer, so that no slip in it is a call.
+        self._is_final = False
         # False once something was written that the client does not get.
         self.whole = True
 
     def read(self, *, prefilled: bool) -> Reading[None]:
         scan = self._scan
+        self._is_final = prefilled and bool(self._dialect.text_header)
         if not prefilled:
             yield from self._message_start()
         while stop := (yield from scan.until(self._stops, self._show)):
@@ -72,10 +72,10 @@ class Answer:
     def add_arguments(self, text: str) -> None:
         self._sink.add_arguments(text)
 
+    def finish_arguments(self, unclosed: str) -> None:
+        self._sink.finish_arguments(unclosed)
+
     def end_call(self, label: str) -> None:
-        closer = "" if self._is_taped else self._runs.syntax.closer
-        written = self._scan.pending(len(closer) + 1)
-        self.unclosed = closer.removeprefix(written) if closer.startswith(written) else ""
         self._sink.end_call(label)
 
     def add_slip(self, slip: Repair | BrokenCall) -> None:
@@ -86,20 +86,44 @@ class Answer:
         self._has_shown_call |= is_broken
 
     def _show(self, text: str) -> None:
-        self._quotes.add(text)
-        self.prose.add(text)
+        """`text` has just been taken."""
+        if self._scan.controls and self._mends:
+            self._show_without_controls(text)
+        else:
+            self._quotes.add(text)
+            self.prose.add(text)
+
+    def _show_without_controls(self, text: str) -> None:
+        scan = self._scan
+        for run, is_control in scan.split_at_controls(text):
+            if not (run and is_control) or self._quotes.fence or self._quotes.in_code:
+                self._quotes.add(run)
+                self.prose.add(run)
+            elif scan.cut:
+                # The limit came before it was clear what this token begins.
+                scan.take(scan.pending_chars)
+                return
+            elif not self._has_shown_call:
+                self.add_slip(Repair("stray_marker"))
 
     def _show_marker(self, stop: str) -> None:
         if any(word.startswith(stop) for word in self._call_words):
-            if not (self._quotes.in_code or self._quotes.in_sentence):
+            is_spoken_of = self._quotes.in_sentence and not self._scan.is_control()
+            if not (self._quotes.in_code or is_spoken_of or self._is_in_final(0)):
                 self.add_slip(BrokenCall("syntax", self._runs.tool))
             self._has_shown_call = True
         self._show(self._scan.take(len(stop)))
 
+    def _is_in_final(self, offset: int) -> bool:
+        """Only a control token leads out of the answer."""
+        return self._is_final and not self._scan.is_control(offset)
+
     def _markup(self) -> Reading[bool]:
         """Take the calls, the boundary or the stray marker that lies ahead, if it is one."""
         scan, dialect = self._scan, self._dialect
-        if self._has_tools and (yield from scan.sees(dialect.calls.sign)):
+        # Where a call needs a message of its own, its opener in the answer is only shown.
+        may_call = self._has_tools and not (dialect.calls.address and self._is_in_final(0))
+        if may_call and (yield from scan.sees(dialect.calls.sign)):
             if self._quotes.in_code:
                 return self._settle((yield from self._runs.try_quoted()))
             return (yield from self._calls())
@@ -117,15 +141,17 @@ class Answer:
             return bool(end or (yield from scan.sees(dialect.message_start)))
         follows = (*self._ends, dialect.message_start, dialect.calls.sign, dialect.calls.head)
         return end is not None and bool(
-            (yield from scan.at_end(end.length)) or (yield from scan.sees_any(follows, end.length))
+            (yield from scan.at_end(end.length))
+            or (yield from scan.sees_any(filter(first_word, follows), end.length))
         )
 
     def _message_start(self) -> Reading[None]:
         scan, dialect, calls = self._scan, self._dialect, self._dialect.calls
         while (yield from scan.skip(dialect.message_start)):
             pass
+        self._is_final = bool((yield from scan.sees(dialect.final_sign)))
         addressed = (calls.address + calls.sign, calls.address + calls.head)
-        if calls.address and (yield from scan.sees_any(addressed)):
+        if calls.address and not self._is_final and (yield from scan.sees_any(addressed)):
             yield from scan.skip(calls.address)
         if self._has_tools and not calls.sign and (yield from self._calls()):
             return
@@ -134,8 +160,7 @@ class Answer:
             yield from scan.skip(*MARKER.findall(dialect.text_header))
         elif scan.cut and dialect.text_headers:
             # Half a header is not text.
-            is_half = yield from scan.sees(dialect.text_header.strip()[:2])
-            scan.take(scan.pending_chars * bool(is_half))
+            scan.take(scan.pending_chars)
         yield from self._doubtful_calls()
 
     def _calls(self) -> Reading[bool]:
@@ -174,6 +199,8 @@ class Answer:
             return False
         if (yield from self._scan.sees(self._dialect.calls.sign)):
             return False
+        if self._is_final and self._is_in_final((yield from self._scan.gap())):
+            return False
         starts_reply = not self._quotes.last
         found = yield from self._runs.try_doubtful(self, starts_reply=starts_reply)
         is_taken = self._settle(found)
@@ -183,9 +210,7 @@ class Answer:
 
     def _settle(self, found: Tape | str) -> bool:
         if isinstance(found, Tape):
-            self._is_taped = True
             found.play(self)
-            self._is_taped = False
         elif found:
             self._show(found)
         return bool(found)

@@ -31,6 +31,8 @@ class Arguments:
         self.path: list[str | None] = []
         # A value holds the syntax's own tags. They stay there if all else is well.
         self.holds_tags = False
+        # The tags that close its strings, where those are written as they are.
+        self.value_ends: set[str] = set()
         self._has_mended_tags = False
         self._write, self._note = write, note
         self._parts: list[str] = []

@@ -13,7 +13,8 @@ from strata.dialects.parsing.inline import InlineReader, to_json
 from strata.dialects.parsing.names import offered_name
 from strata.dialects.parsing.nested import NestedReader
 from strata.dialects.parsing.scanner import MalformedError, Match, Reading, Scanner
-from strata.dialects.parsing.sinks import CallSink
+from strata.dialects.parsing.sequel import check_no_value_goes_on
+from strata.dialects.parsing.sinks import CallSink, Tape
 from strata.dialects.parsing.tagged import TaggedReader
 from strata.dialects.parsing.tags import sees_stray
 from strata.dialects.schema import Schema
@@ -57,6 +58,7 @@ class CallReader:
         self._out = Arguments({}, self._write, self.note)
         self._written: list[str] = []
         self._repairs: dict[RepairKind, None] = {}
+        self._has_tail = True
         self.name = ""
 
     @property
@@ -69,8 +71,20 @@ class CallReader:
 
     def read(self) -> Reading[None]:
         label = yield from (self._object() if self._syntax.is_object else self._headed())
+        scan, closer = self._scan, self._syntax.closer
+        written = scan.pending(len(closer) + 1)
+        self._sink.finish_arguments(closer[len(written) :] if closer.startswith(written) else "")
         if isinstance(self._syntax.arguments, Inline) and not self._offer.is_constrained:
             yield from self._check_no_argument_follows()
+        is_taped = isinstance(self._sink, Tape)
+        if self._out.value_ends and not (is_taped and self._offer.is_constrained):
+            yield from check_no_value_goes_on(
+                scan,
+                self._syntax,
+                self._out.value_ends,
+                has_tail=self._has_tail,
+                is_quoted=is_taped and not self._is_doubtful,
+            )
         self._sink.end_call(label)
         for kind in self._repairs:
             self._sink.add_slip(Repair(kind, self.name))
@@ -103,9 +117,9 @@ class CallReader:
             return ""
         slots = yield from self._head()
         yield from self._arguments()
-        has_tail = not syntax.tail or (yield from scan.skip(syntax.tail))
-        if not has_tail:
-            if self._is_doubtful and not (yield from scan.sees(syntax.closer)):
+        self._has_tail = not syntax.tail or bool((yield from scan.skip(syntax.tail)))
+        if not self._has_tail:
+            if self._is_doubtful and not (yield from self._ends_without_a_tail()):
                 raise MalformedError
             # Inline arguments have shown their own end.
             (self.note if is_inline else out.note)("missing_tag")
@@ -113,6 +127,12 @@ class CallReader:
         if not is_inline:
             self._write("}" if out.members else "{}")
         return slots.get("id") or slots.get("index", "")
+
+    def _ends_without_a_tail(self) -> Reading[bool]:
+        """Whether its closer follows, or the turn ends after arguments that show it is meant."""
+        if (yield from self._scan.sees(self._syntax.closer)):
+            return True
+        return self.started and self._syntax.has_marked_head and (yield from self._scan.at_end())
 
     def _head(self) -> Reading[dict[str, str]]:
         scan, syntax = self._scan, self._syntax

@@ -25,9 +25,7 @@ _CONTAINERS = {"[": "array", "{": "object"}
 
 def to_json(text: str, out: Arguments) -> str | None:
     """The JSON for the whole value at `out`'s path, or None if the text is not one."""
-    scan = Scanner()
-    scan.feed(text.strip())
-    scan.end()
+    scan = Scanner.of(text.strip())
     try:
         spelled = finish(out.captured(InlineReader(scan, JSON, out).value()))
     except MalformedError as error:

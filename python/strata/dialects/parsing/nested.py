@@ -1,4 +1,4 @@
-"""Turns nested elements into JSON. The prefix is a token of its own, which no value holds."""
+"""Turns nested elements into JSON. The prefix is a token of its own, which has no escape."""
 
 from strata.dialects.dialect import Calls, Nested
 from strata.dialects.parsing.arguments import Arguments, Members, escape, quote
@@ -6,6 +6,7 @@ from strata.dialects.parsing.inline import MAX_DEPTH
 from strata.dialects.parsing.scanner import MalformedError, Match, Reading, Scanner
 from strata.dialects.parsing.tagged import typed
 from strata.dialects.parsing.tags import call_ends
+from strata.events import RepairKind
 
 # What an element without content stands for, by preference.
 _EMPTY = {"string": '""', "array": "[]", "object": "{}", "null": "null"}
@@ -32,8 +33,9 @@ class NestedReader:
                 return
             if (yield from scan.at_end()):
                 return
-            if (yield from scan.skip(self._syntax.close, self._syntax.prefix)):
-                out.note("extra_tag")
+            if (yield from scan.sees_any((self._syntax.close, self._syntax.prefix))):
+                yield from self._mend("extra_tag")
+                yield from scan.skip(self._syntax.close, self._syntax.prefix)
             else:
                 yield from self._unopened()
 
@@ -44,7 +46,7 @@ class NestedReader:
         close = yield from scan.sees(self._syntax.close)
         if not (scan.rewind(start) and close and out.awaits(key := close.slots["key"])):
             raise MalformedError
-        out.note("missing_tag")
+        yield from self._mend("missing_tag")
         out.holds_tags |= bool((yield from scan.sees("<")))
         yield from self._member(out.members, key)
 
@@ -63,8 +65,19 @@ class NestedReader:
 
     def _skip_doubled_prefix(self) -> Reading[None]:
         while (yield from self._scan.has(self._syntax.prefix * 2)):
+            yield from self._mend("extra_tag")
             self._scan.take(len(self._syntax.prefix))
-            self._out.note("extra_tag")
+
+    def _mend(self, kind: RepairKind) -> Reading[None]:
+        """What looks like a slip may be text, if a string's closing tag is still to come."""
+        if self._out.value_ends:
+            yield from self._scan.wait_for_end()
+        rest = self._scan.pending()
+        for close in self._out.value_ends:
+            before, found, _ = rest.partition(close)
+            if found and close.replace("</", "<") not in before:
+                raise MalformedError("ambiguous")
+        self._out.note(kind)
 
     def _skip_open(self) -> Reading[str]:
         yield from self._skip_doubled_prefix()
@@ -72,10 +85,15 @@ class NestedReader:
         return tag.slots["key"] if tag and self._scan.take(tag.length) else ""
 
     def _value(self, key: str) -> Reading[None]:
+        out = self._out
+        if "string" in out.kinds:
+            out.value_ends.add(self._syntax.close.replace("{key}", key))
         yield from self._skip_doubled_prefix()
-        out, child = self._out, (yield from self._sees_open())
+        child = yield from self._sees_open()
         if len(out.path) >= MAX_DEPTH:
             raise MalformedError
+        if child and out.kinds == {"string"}:
+            raise MalformedError("ambiguous")
         if child and child.slots["key"] == key and not out.kinds & {"object", "array"}:
             self._scan.take(child.length)
             out.note("extra_tag")
@@ -123,7 +141,7 @@ class NestedReader:
             is_foreign = close and close.slots["key"] not in [k or "item" for k in out.path[-2:-1]]
             if is_foreign and not (yield from scan.sees_any(self._ends)):
                 raise MalformedError("ambiguous")
-            out.note("missing_tag")
+            yield from self._mend("missing_tag")
         text = "".join(parts)
         empty = next((spelling for kind, spelling in _EMPTY.items() if kind in allowed), '""')
         out.write('"' if streams else typed(text, allowed, out) if text else empty)

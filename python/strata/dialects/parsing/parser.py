@@ -74,6 +74,9 @@ class ReplyParser:
         """Whether the thinking has run into a call, or into the first part of a marker."""
         return self._thought is not None and self._thought.holds_text
 
+    def expect_control(self, text: str) -> None:
+        self._scan.expect_control(text)
+
     def feed(self, text: str) -> None:
         self._scan.feed(text)
         next(self._reading)
@@ -98,6 +101,9 @@ class ReplyParser:
     def end(self, *, cut: bool) -> None:
         """Flush what is held back. `cut` says that the model did not end the turn itself."""
         thought = self._thought
+        if thought and cut and self._scan.is_control():
+            # Half a closing marker.
+            self._scan.take(self._scan.pending_chars)
         if thought and not self.interrupt(lambda calls: not cut):
             thought.prose.end()
         self._scan.end(cut=cut)

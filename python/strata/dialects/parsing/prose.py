@@ -13,7 +13,8 @@ class Prose:
         self._space: list[str] = []
 
     def add(self, text: str) -> None:
-        if not (self._marker_may_follow or self._after_marker):
+        may_be_framing = self._marker_may_follow and (self._space or text[-1:].isspace())
+        if text and not (self._after_marker or may_be_framing):
             self._write(text)
             return
         words = text.rstrip()

@@ -11,12 +11,15 @@ class Quotes:
     def __init__(self) -> None:
         self._line: list[str] = []
         # The line of backticks or tildes that opened the code block, if one is open.
-        self._fence = ""
+        self.fence = ""
         # The last character that is not white space.
         self.last = ""
 
     def add(self, text: str) -> None:
         self.last = text.rstrip()[-1:] or self.last
+        if "\n" not in text:
+            self._line.append(text)
+            return
         first, *later = text.split("\n")
         self._line.append(first)
         for line in later:
@@ -29,7 +32,7 @@ class Quotes:
         ticks = ""
         for run in _TICKS.findall("".join(self._line)):
             ticks = "" if run == ticks else ticks or run
-        return bool(self._fence) != (ticks.startswith(self._fence or "`"))
+        return bool(self.fence) != (ticks.startswith(self.fence or "`"))
 
     @property
     def in_sentence(self) -> bool:
@@ -37,7 +40,7 @@ class Quotes:
 
     def _end_line(self, line: str) -> None:
         if found := _FENCE.match(line):
-            if not self._fence:
-                self._fence = found[1]
-            elif found[1].startswith(self._fence) and not found[2].strip():
-                self._fence = ""
+            if not self.fence:
+                self.fence = found[1]
+            elif found[1].startswith(self.fence) and not found[2].strip():
+                self.fence = ""

@@ -6,7 +6,8 @@ back has a budget, which keeps the work linear.
 """
 
 import re
-from collections.abc import Callable, Collection, Generator, Iterable
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple, TypeVar
 
@@ -57,13 +58,43 @@ class Scanner:
         self._at = 0
         self._taken: list[str] = []
         self._taken_chars = self._furthest_chars = self._rewound_chars = 0
+        # Where the model wrote a control token, and not just its spelling; from the text's start.
+        self.controls: deque[range] = deque()
         self.ended = False
         # The text stops short: the model did not choose to end it.
         self.cut = False
 
+    @classmethod
+    def of(cls, whole_text: str) -> "Scanner":
+        scan = cls()
+        scan.feed(whole_text)
+        scan.end()
+        return scan
+
     def feed(self, text: str) -> None:
         self._text = self._text[self._at :] + text
         self._at = 0
+
+    def expect_control(self, text: str) -> None:
+        """Say that the text which is fed next is a control token."""
+        start = self._taken_chars + self.pending_chars
+        self.controls.append(range(start, start + len(text)))
+
+    def is_control(self, offset: int = 0) -> bool:
+        """Whether a control token starts that far ahead."""
+        return any(span.start == self._taken_chars + offset for span in self.controls)
+
+    def split_at_controls(self, text: str) -> Iterator[tuple[str, bool]]:
+        """The runs of the text that was taken last, each with whether it is a control token."""
+        origin, at = self._taken_chars - len(text), 0
+        while self.controls and (span := self.controls[0]).start < self._taken_chars:
+            start, stop = max(span.start - origin, 0), max(span.stop - origin, 0)
+            yield from ((text[at:start], False), (text[start:stop], True))
+            at = stop
+            if span.stop > self._taken_chars:
+                break
+            self.controls.popleft()
+        yield text[at:], False
 
     def end(self, *, cut: bool = False) -> None:
         self.ended, self.cut = True, cut
@@ -126,6 +157,11 @@ class Scanner:
         search = _finder(markers).search
         while True:
             found = search(self._text, self._at)
+            if not (found or self.ended):
+                if len(self._text) > self._at:
+                    write(self.take(len(self._text)))
+                yield
+                continue
             marker = found[0] if found and found[0] in markers else ""
             stop = found.start() if found and (marker or not self.ended) else len(self._text)
             if stop > self._at:

@@ -12,6 +12,9 @@ class CallSink(Protocol):
 
     def add_arguments(self, text: str) -> None: ...
 
+    def finish_arguments(self, unclosed: str) -> None:
+        """The call is written, though what follows may yet break it. `unclosed` ends its run."""
+
     def end_call(self, label: str) -> None:
         """`label` is the id or number that the model gave the call, if any."""
 
@@ -41,12 +44,16 @@ class Tape:
     def add_arguments(self, text: str) -> None:
         self.arguments.append(text)
 
+    def finish_arguments(self, unclosed: str) -> None:
+        pass
+
     def end_call(self, label: str) -> None:
         name, arguments = self.name, "".join(self.arguments)
 
         def play(sink: CallSink) -> None:
             sink.start_call(name)
             sink.add_arguments(arguments)
+            sink.finish_arguments("")
             sink.end_call(label)
 
         self._steps.append(play)

@@ -36,8 +36,12 @@ class StringReader:
         self._scan.take(len(mark))
         self._out.write('"')
         if mark == self._syntax.raw_quote:
+            self._out.value_ends.add(mark)
             yield from self._raw(mark, is_argument)
         else:
+            if self._syntax == PYTHON:
+                # Its templates escape no quotes.
+                self._out.value_ends.update((mark + ")", mark + ","))
             yield from self._quoted(mark, mark == "'" and is_argument and self._syntax == PYTHON)
         self._out.write('"')
 
@@ -76,8 +80,8 @@ class StringReader:
     def _raw(self, mark: str, is_argument: bool) -> Reading[None]:
         scan, out = self._scan, self._out
         if (yield from scan.has(mark)) and not (yield from self._closes(0)):
-            scan.take(len(mark))
-            out.note("extra_tag")
+            # Doubled, or the string's own.
+            raise MalformedError("ambiguous")
         # It may have ended at an earlier key, so a later place is not the only reading.
         may_mend = is_argument
         is_past_the_end = False
@@ -103,8 +107,7 @@ class StringReader:
 
     def _skip_closing(self, mark: str) -> Reading[bool]:
         if (yield from self._scan.has(mark * 2)) and (yield from self._closes(len(mark))):
-            self._scan.take(len(mark))
-            self._out.note("extra_tag")
+            raise MalformedError("ambiguous")
         is_closing = yield from self._closes(0)
         self._scan.take(len(mark) * is_closing)
         return is_closing

@@ -6,7 +6,7 @@ from strata.dialects.dialect import Calls, Tagged
 from strata.dialects.formats import misspellings
 from strata.dialects.parsing.arguments import Arguments, escape, quote
 from strata.dialects.parsing.inline import to_json
-from strata.dialects.parsing.scanner import MalformedError, Match, Reading, Scanner, Write
+from strata.dialects.parsing.scanner import MalformedError, Match, Reading, Scanner, Write, finish
 from strata.dialects.parsing.tags import call_ends, sees_stray
 from strata.dialects.parsing.value_end import End, EndFinder, value_stops
 from strata.dialects.schema import ALL_KINDS, has_type
@@ -43,11 +43,31 @@ class TaggedReader:
         self._is_constrained = is_constrained
 
     def arguments(self) -> Reading[None]:
-        out = self._out
-        while tag := (yield from self._next_tag()):
+        scan, out = self._scan, self._out
+        while True:
+            start = scan.mark()
+            if not (tag := (yield from self._next_tag())):
+                return
             key = tag.slots["key"].strip()
+            if out.value_ends and self._may_be_text(key, scan.since(start)):
+                raise MalformedError("ambiguous")
             lead = f"{',' if out.members else '{'}{quote(key)}:"
             yield from out.member(out.members, key, lead, self._value(tag))
+
+    def _may_be_text(self, key: str, written: str) -> bool:
+        """Whether an argument's tag, with all that was `written` for it, may be the last string's.
+
+        A call needs its required arguments. Another counts only if its tag has no slip, and one
+        that the tool lacks only if it also stands where the syntax puts it.
+        """
+        out, open = self._out, self._syntax.open
+        if key in out.required:
+            return False
+        is_unknown = bool(out.declared) and key not in out.declared
+        if is_unknown and open[0].isspace() and not written[:1].isspace():
+            return True
+        found = finish(Scanner.of(written).sees(open))
+        return found is None or found.length < len(written) or found.slots["key"].strip() != key
 
     def _next_tag(self) -> Reading[Match | None]:
         """Take an argument's opening tag. None at the end of the call."""
@@ -70,6 +90,8 @@ class TaggedReader:
                 break
             if not (stray := end or (yield from sees_stray(scan, self._calls))):
                 return (yield from self._only_argument())
+            if any(close in scan.pending(stray.length) for close in out.value_ends):
+                raise MalformedError("ambiguous")
             scan.take(stray.length)
             out.note("extra_tag")
         scan.take(tag.length)
@@ -119,6 +141,8 @@ class TaggedReader:
         if is_quoted and (yield from self._may_be(own & {"array", "object"})):
             out.note("quoted_json")
             allowed = own
+        if "string" in allowed:
+            out.value_ends.add(self._syntax.close)
         if "string" in allowed and not (yield from self._may_be(allowed - _STRING)):
             out.write('"')
             yield from self._text(lambda text: out.write(escape(text)))
@@ -145,14 +169,14 @@ class TaggedReader:
         if close := (yield from self._sees_close()):
             scan.take(close.length)
             return
-        before = scan.since(start)[-1:]
+        streamed = scan.since(start)
         yield from scan.wait_for_end()
         try:
-            end: End = EndFinder(scan, self._calls, self._syntax, out).find(before)
+            end: End = EndFinder(scan, self._calls, self._syntax, out).find(streamed)
         except MalformedError:
             scan.take(scan.pending_chars)
             raise
-        text = scan.take(end.resume)[end.start : end.stop]
+        text = scan.take(end.resume)[: end.stop]
         write(text)
         out.holds_tags |= any(stop in text for stop in stops)
         if end.repair:

@@ -42,6 +42,6 @@ def call_ends(syntax: Calls) -> tuple[str, ...]:
     return tuple(filter(None, (syntax.tail, syntax.closer, *call_starts(syntax))))
 
 
-def sees_stray(scan: Scanner, syntax: Calls) -> Reading[Match | None]:
+def sees_stray(scan: Scanner, syntax: Calls, offset: int = 0) -> Reading[Match | None]:
     """Within a call, where nothing that belongs there lies ahead."""
-    return scan.sees_any((*closing_tags(syntax), *markers_of(syntax)))
+    return scan.sees_any((*closing_tags(syntax), *markers_of(syntax)), offset)

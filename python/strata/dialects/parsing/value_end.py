@@ -6,6 +6,9 @@ rest of the reply can tell, so this works on a scanner whose text has ended. In 
 1. A closing tag that no opening tag in the value accounts for, and that the call goes on from.
 2. The first closing tag that the call goes on from, if no argument opens before it.
 3. Where a required argument opens, or where the call ends: the closing tag was left out.
+
+No text is ever taken off a value. A tag at its edge may be its own or a doubled one, so the call is
+ambiguous, unless the value has that tag's partner.
 """
 
 import re
@@ -28,11 +31,10 @@ _MAX_FURTHER_TAGS = 512
 
 @dataclass(frozen=True, slots=True)
 class End:
-    # Offsets in the text ahead: the value is `text[start:stop]`, and the call goes on at `resume`.
+    # Offsets in the text ahead: the value is `text[:stop]`, and the call goes on at `resume`.
     stop: int
     resume: int
     repair: RepairKind | None = None
-    start: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,8 +72,9 @@ class EndFinder:
         self._scan, self._calls, self._syntax, self._out = scan, calls, syntax, out
         self._text = scan.pending()
 
-    def find(self, before: str) -> End:
-        """`before` is the value's last character so far, if it has one."""
+    def find(self, streamed: str) -> End:
+        """`streamed` is the value so far."""
+        before = streamed[-1:]
         opens: list[_Tag] = []
         closes: list[_Tag] = []
         exits: list[_Tag] = []
@@ -91,8 +94,11 @@ class EndFinder:
                 opens.append(tag)
             elif tag.role == "close":
                 if self._goes_on(tag.stop):
+                    # Its first marker is doubled, or is the value's last.
+                    if self._syntax.close in self._text[tag.start + 1 : tag.stop]:
+                        raise MalformedError("ambiguous")
                     if not opens:
-                        return self._balanced(tag, closes, before)
+                        return self._balanced(tag, closes, streamed)
                     if not first and self._runs_into_a_call(closes, opens[0], before):
                         raise MalformedError("ambiguous")
                     # The model gave the call up, and began it anew.
@@ -127,31 +133,35 @@ class EndFinder:
         missing = set(filter(self._out.awaits, self._out.declared)) - self._later_keys(offset)
         return missing.pop() if len(missing) == 1 else None
 
-    def _balanced(self, close: _Tag, closes: list[_Tag], before: str) -> End:
-        """`closes` are the value's last closing tags that nothing opened."""
-        text, syntax, stop = self._text, self._syntax, close.start
-        for earlier in reversed(closes):
-            if text[earlier.stop : stop].strip() or self._is_spoken_of(earlier, before):
-                break
-            stop = earlier.start
-        is_early = stop == close.start and closes and not self._is_spoken_of(closes[0], before)
-        if is_early and self.only_missing_key(close.stop) in self._out.required:
-            # What follows the first closing tag is that argument, without its opening tag.
-            return End(self._unframed(closes[0].start), closes[0].stop)
-        repair: RepairKind | None = "missing_tag" if close.is_misspelled else None
+    def _balanced(self, close: _Tag, closes: list[_Tag], streamed: str) -> End:
+        """`closes` are the value's last closing tags that no argument's tag opened."""
+        text, syntax, before = self._text, self._syntax, streamed[-1:]
         last = words_of(syntax.open)[-1].text
         marker = "".join(MARKER.findall(last)[-1:])
-        is_doubled = not before and marker not in ("", last) and text.startswith(marker)
-        if is_doubled or stop < close.start:
-            repair = "extra_tag"
-        return End(self._unframed(stop), close.stop, repair, len(marker) * is_doubled)
+        if not before and marker not in ("", last) and text.startswith(marker):
+            raise MalformedError("ambiguous")
+        if closes and not self._has_partners(streamed + text[: close.start]):
+            is_last = not text[closes[-1].stop : close.start].strip()
+            if is_last and not self._is_spoken_of(closes[-1], before):
+                raise MalformedError("ambiguous")
+            is_early = not self._is_spoken_of(closes[0], before)
+            if is_early and self.only_missing_key(close.stop) in self._out.required:
+                # What follows the first closing tag is that argument, without its opening tag.
+                return End(self._unframed(closes[0].start), closes[0].stop)
+        repair: RepairKind | None = "missing_tag" if close.is_misspelled else None
+        return End(self._unframed(close.start), close.stop, repair)
+
+    def _has_partners(self, value: str) -> bool:
+        """Whether its closing tags close elements of its own, such as `<parameter name="x">`."""
+        close = self._syntax.close
+        opening = re.escape(close.replace("</", "<").removesuffix(">")) + r"[\s>=]"
+        return "</" in close and len(re.findall(opening, value)) >= value.count(close)
 
     def _unbalanced(self, close: _Tag, opens: list[_Tag], before: str) -> End:
         out, text, tag = self._out, self._text, opens[0]
         is_first = not before and not text[: tag.start].strip()
         if is_first and tag.key in ("", out.path[0]) and text[tag.stop] != " ":
-            start = tag.stop + len(self._syntax.frame) * text.startswith("\n", tag.stop)
-            return End(self._unframed(close.start), close.stop, "extra_tag", start)
+            raise MalformedError("ambiguous")
         later = self._later_keys(close.stop)
         for tag in opens:
             if not out.awaits(tag.key) or tag.key in later:
