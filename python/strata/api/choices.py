@@ -2,12 +2,12 @@
 
 import time
 from abc import abstractmethod
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from msgspec import Raw, Struct
 
 from strata.api.failures import Failure
-from strata.api.fields import Budget, CommonFields
+from strata.api.fields import CommonFields
 from strata.api.writer import Json, Writer
 from strata.events import Finished, Logprob, TokenLogprobs
 from strata.service import EventStream
@@ -18,9 +18,6 @@ class StreamOptions(Struct):
 
 
 class ChoiceFields(CommonFields, kw_only=True):
-    max_tokens: Budget | None = None
-    stop: str | list[str] | None = None
-    n: Literal[1] | None = None
     stream_options: StreamOptions | None = None
 
 

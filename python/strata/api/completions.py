@@ -6,7 +6,7 @@ from litestar import Response, post
 from msgspec.structs import replace
 
 from strata.api.access import owner_of
-from strata.api.body import decode
+from strata.api.body import read_body
 from strata.api.choices import ChoiceFields, ChoiceWriter, token_text
 from strata.api.fields import TokenId, TopLogprobs
 from strata.api.respond import Http, respond, start
@@ -20,15 +20,10 @@ from strata.service import EventStream
 class CompletionBody(ChoiceFields, kw_only=True):
     prompt: str | list[str | TokenId | list[TokenId]]
     logprobs: TopLogprobs | None = None
-    echo: bool | None = None
-    suffix: str | None = None
 
 
 def to_request(body: CompletionBody, owner: str) -> Request:
-    for name, value in (("echo", body.echo), ("suffix", body.suffix)):
-        if value:
-            raise InvalidRequestError(f"{name} is not supported", name)
-    request = body.request(_prompt(body), owner, "completions", body.max_tokens, body.stop)
+    request = body.request(_prompt(body), owner, "completions")
     return replace(request, top_logprobs=body.logprobs)
 
 
@@ -80,7 +75,7 @@ class CompletionWriter(ChoiceWriter):
 
 @post(["/v1/completions", "/completions"], status_code=200)
 async def create_completion(request: Http) -> Response[Any]:
-    body = decode(await request.body(), CompletionBody)
+    body = await read_body(request, CompletionBody)
     reply = await start(request, to_request(body, owner_of(request)))
     return await respond(request, reply, CompletionWriter(body, reply))
 
