@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 import httpx
 import pytest
 
-from strata.api.responses import archive
+from strata.api import archive
 from strata.engine import Engine
 from strata.prompt import PromptBuilder
 from strata.settings import MIB

@@ -9,7 +9,7 @@ from contextlib import closing
 import msgspec
 import numpy as np
 
-from strata.api.responses.archive import Archive
+from strata.api.archive import Archive
 from strata.engine.state.head_state import split
 from strata.images import ids as images
 from strata.request import Scope

@@ -1,8 +1,8 @@
-"""`released/` holds the records that commit f4a422e wrote, on llama-cpp-python 0.3.36.
+"""`released/` holds records that released commits wrote: e3f1fdf in its folder, else f4a422e.
 
 Each request goes on from two tool rounds there, with the reasoning dropped, and comes with the
-token ids that the same commit made of it. Records belong to a vocabulary, so there is a folder for
-each of the scripted model's. Never write these files anew.
+token ids that the same commit made of it. Records belong to a vocabulary, so f4a422e has a folder
+for each of the scripted model's. Never write these files anew.
 """
 
 import json
@@ -12,12 +12,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.assets import SMOLLM2, SMOLLM3, scripted, template_path
+from tests.support.agent import Agent, call_text, forgetful, narrow, results, thought
+from tests.support.assets import SMOLLM2, SMOLLM3, template_path
 from tests.support.programs import needs_hub
+from tests.support.protocols import CHAT
 from tests.support.server import serve
 
 RELEASED = Path(__file__).with_name("released")
-VOCABULARIES = {"starcoder": "starcoder", "smollm2": SMOLLM2}
+VOCABULARIES = {"starcoder": "starcoder", "smollm2": SMOLLM2, "e3f1fdf": "starcoder"}
 
 
 @contextmanager
@@ -26,7 +28,7 @@ def serve_released(name, folder, **settings):
     if VOCABULARIES[name] == SMOLLM2:
         needs_hub(SMOLLM2)
     shutil.copy(RELEASED / name / "records.sqlite3", folder)
-    model = scripted(vocabulary=VOCABULARIES[name])
+    model = narrow(vocabulary=VOCABULARIES[name])
     with serve(model, cache_dir=folder, cache_disk_mib=64, ctx_size=4096, **settings) as server:
         yield server, json.loads((RELEASED / name / "requests.json").read_text())
 
@@ -51,13 +53,24 @@ def test_turns_are_continued_with_the_same_ids(released, name):
     assert "Plan number 1." in server.text_of(ids)
 
 
+def test_a_tool_loop_on_them_reads_only_its_new_tokens(released):
+    server, requests = released
+    agent, body = Agent(server), requests["chat"]["body"] | {"max_tokens": None}
+    first = agent.send(body, say=thought("Once more.", call_text("grep", pattern="x")))
+    new = [forgetful(first.turn), *results(first.turn)]
+    body |= {"messages": body["messages"] + CHAT.body(new, ())["messages"], "max_tokens": 1}
+    second = agent.send(body, messages=new)
+    second.assert_floor()
+    assert second.prompt_ids[: len(first.prompt_ids)] == requests["chat"]["prompt_ids"]
+
+
 @pytest.mark.parametrize(
     ("folder", "name", "template", "own_words"),
     [
         ("starcoder", "corrected", "lists-tools-only", "A call looks like this"),
         ("smollm2", "smollm3", SMOLLM3, "For each function call, return a json object"),
     ],
-    ids=VOCABULARIES,
+    ids=["starcoder", "smollm2"],
 )
 def test_under_a_corrected_prompt_turns_are_known_but_withhold_their_reasoning(
     tmp_path, folder, name, template, own_words
