@@ -1,4 +1,4 @@
-"""Why a request read more than its new messages.
+"""Why a request prefilled more than its new messages.
 
 [ cached | held, no checkpoint | evicted | changed | floor ]
                                          ^ known: the model has seen everything before this

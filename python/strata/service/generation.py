@@ -33,7 +33,7 @@ class Generation:
         self._prepared, self._decoder, self._reply = prepared, decoder, reply
         self._monitor, self._recorder = monitor, recorder
         self.made_calls = False
-        self._written_tokens = self._lost_tokens = 0
+        self._reply_tokens = self._lost_tokens = 0
         self._drafted_tokens = self._accepted_tokens = 0
         self._report: Report | None = None
         self._queued_at = self._started_at = time.perf_counter()
@@ -58,8 +58,8 @@ class Generation:
             self._first_token_at = time.perf_counter()
         step = self._decoder.advance(logits)
         if step.tokens:
-            self._written_tokens += len(step.tokens)
-            self._monitor.wrote(self._reply.id, self._written_tokens)
+            self._reply_tokens += len(step.tokens)
+            self._monitor.wrote(self._reply.id, self._reply_tokens)
         return step
 
     def forced(self) -> Sequence[int]:

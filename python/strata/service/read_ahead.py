@@ -1,4 +1,4 @@
-"""Read, while the user reads the answer, the history as the next user turn will have it."""
+"""Prefill, while the user reads the answer, the history as the next user turn will have it."""
 
 import logging
 import threading
@@ -19,7 +19,7 @@ from strata.tokens import Logits, Step
 log = logging.getLogger(__name__)
 
 
-class _Reading:
+class _Prefill:
     """The driver of one read-ahead, which counts its tokens."""
 
     made_calls = False
@@ -64,7 +64,7 @@ class ReadAhead:
         self._builder, self._engine, self._monitor = builder, engine, monitor
         # Rendering a whole history takes too long for the engine's thread.
         self._renderer = ThreadPoolExecutor(1, "strata-read-ahead")
-        self._readings: LRUCache[str, _Reading] = LRUCache(1024)
+        self._prefills: LRUCache[str, _Prefill] = LRUCache(1024)
         self._lock = threading.Lock()
 
     def after(
@@ -79,12 +79,12 @@ class ReadAhead:
         """How many of a request's cached tokens were read ahead for it."""
         base = prompt.history.base()
         with self._lock:
-            reading = self._readings.pop(base.frontier.id, None) if base else None
-        return max(min(reading.position, cached_tokens) - reading.start, 0) if reading else 0
+            prefill = self._prefills.pop(base.frontier.id, None) if base else None
+        return max(min(prefill.position, cached_tokens) - prefill.start, 0) if prefill else 0
 
     def forget(self, turn_id: str) -> None:
         with self._lock:
-            self._readings.pop(turn_id, None)
+            self._prefills.pop(turn_id, None)
 
     def wait_submitted(self) -> None:
         self._renderer.submit(lambda: None).result()
@@ -95,15 +95,15 @@ class ReadAhead:
     def _submit(
         self, prompt: Prompt, answer: Frontier, scope: Scope, images: RequestImages | None
     ) -> None:
-        reading = _Reading(self._monitor, scope)
+        prefill = _Prefill(self._monitor, scope)
         try:
             tokens, image_starts = self._builder.next_turn(prompt, answer)
             if 0 < len(tokens) < self._builder.max_prompt_tokens:
                 self._builder.remember_read_ahead(prompt, answer, tokens)
                 with self._lock:
-                    self._readings[answer.id] = reading
+                    self._prefills[answer.id] = prefill
                 job = Job(
-                    prompt.scope, tokens, reading, last_user_start=len(tokens), read_ahead=True
+                    prompt.scope, tokens, prefill, last_user_start=len(tokens), read_ahead=True
                 )
                 job.images, job.image_starts = images, image_starts
                 self._engine.submit(job)
