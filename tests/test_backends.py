@@ -76,7 +76,23 @@ def test_apple_silicon_gets_metal(having, monkeypatch):
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     monkeypatch.setattr(platform, "machine", lambda: "arm64")
     assert backends.detect()[0].name == "metal"
-    assert backends.with_toolkit("cpu").cmake_args == ("-DGGML_METAL=OFF",)
+
+
+@pytest.mark.skipif(not shutil.which("cmake"), reason="it needs CMake")
+def test_a_cpu_build_on_a_mac_overrules_the_bindings_choice_of_metal(tmp_path, monkeypatch):
+    """The projects are nested as llama-cpp-python's are."""
+    (tmp_path / "ggml").mkdir()
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.21)\nproject(llama_cpp NONE)\n"
+        'set(GGML_METAL "ON" CACHE BOOL "" FORCE)\nadd_subdirectory(ggml)\n'
+    )
+    (tmp_path / "ggml/CMakeLists.txt").write_text(
+        'project("ggml" NONE)\noption(GGML_METAL "" ON)\nmessage(STATUS "Metal ${GGML_METAL}")\n'
+    )
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    command = ["cmake", "-S", tmp_path, "-B", tmp_path / "build"]
+    arguments = backends.with_toolkit("cpu").cmake_args
+    assert b"Metal OFF" in subprocess.run([*command, *arguments], capture_output=True).stdout
 
 
 @pytest.fixture
@@ -104,6 +120,12 @@ def test_a_compiler_that_breaks_amx_builds_without_it(having, built):
     assert built() == ""
     having("c++")
     assert "amx" not in (line := built()) and "llama-cpp-python==" in line
+
+
+def test_a_cpu_build_on_a_mac_is_made_once(built, monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    assert "no_metal.cmake" in built("cpu")
+    assert built() == ""
 
 
 def test_a_change_rebuilds_and_a_choice_is_kept(having, built, monkeypatch):

@@ -34,6 +34,10 @@ void load() { int table[16] = {1}; table[8] = late_entry; _tile_loadconfig(table
 #endif
 """
 _WITHOUT_AMX = ("-DCMAKE_C_FLAGS=-mno-amx-int8", "-DCMAKE_CXX_FLAGS=-mno-amx-int8")
+# llama-cpp-python forces Metal on, whatever is given with -D. CMake runs this file after that.
+_WITHOUT_METAL = (
+    f"-DCMAKE_PROJECT_ggml_INCLUDE={Path(__file__).resolve().with_name('no_metal.cmake')}"
+)
 NAMES = ("auto", "cpu", "rpc", *_TOOLKITS)
 
 
@@ -49,7 +53,7 @@ def with_toolkit(name: str) -> Backend | None:
     is_mac = platform.system() == "Darwin"
     remote = "-DGGML_RPC=ON"
     if name in ("cpu", "rpc"):
-        return Backend(name, (remote,) * (name == "rpc") + ("-DGGML_METAL=OFF",) * is_mac)
+        return Backend(name, (remote,) * (name == "rpc") + (_WITHOUT_METAL,) * is_mac)
     if name == "cuda" and (nvcc := _find("nvcc", "CUDA_HOME", "/usr/local/cuda", "/opt/cuda")):
         return Backend(name, ("-DGGML_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc}", remote))
     if name == "rocm" and (hip := _find("hipconfig", "ROCM_PATH", "/opt/rocm")):
@@ -142,6 +146,8 @@ def install(stamp: Path, wish: str = "") -> None:
     if _miscompiles_amx():
         backend = replace(backend, cmake_args=backend.cmake_args + _WITHOUT_AMX)
         wanted += " without AMX"
+    if _WITHOUT_METAL in backend.cmake_args:
+        wanted += " without Metal"
     # The first plain build comes with Strata's other dependencies.
     if wanted != built and (built or backend.cmake_args):
         stamp.write_text(f"{wish}\nunfinished")

@@ -1,0 +1,1 @@
+set(GGML_METAL OFF CACHE BOOL "ggml: use Metal" FORCE)
