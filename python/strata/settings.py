@@ -34,6 +34,7 @@ class Settings:
     model: Path
     # What `/v1/models` calls the model; the file's name if empty.
     alias: str = ""
+    offline: bool = False
 
     host: str = "127.0.0.1"
     port: int = 8080
@@ -44,7 +45,7 @@ class Settings:
     heartbeat_seconds: float = 10.0
     verbose: bool = False
 
-    # None for the model's own, at most 65536.
+    # None for as much of the model's own as fits.
     ctx_size: int | None = None
     threads: int | None = None
     threads_batch: int | None = None
@@ -62,10 +63,12 @@ class Settings:
     flash_attn: Literal["on", "off", "auto"] = "auto"
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
-    batch_size: int = 512
-    # None for the engine's choice.
+    # None leaves these two to the engine, which chooses by the device.
+    batch_size: int | None = None
     ubatch_size: int | None = None
     parallel: int = 4
+    # Otherwise fitting may lower it.
+    is_parallel_given: bool = False
     max_queue: int = 256
     spec_type: Literal["auto", "none", "draft-mtp"] = "auto"
     spec_draft_n_max: int = 63
@@ -73,13 +76,15 @@ class Settings:
     spec_draft_model: Path | None = None
 
     fit: bool = True
-    # The least context that fitting prefers to a faster placement.
-    fit_ctx: int = 32768
+    # The context that fitting keeps before it moves weights to RAM; None for its own choice.
+    fit_ctx: int | None = None
     # What it leaves free on each GPU. The last counts for the rest.
     fit_target_mib: tuple[int, ...] = (1024,)
-    # None leaves these two to fitting. Negative layers are all of them.
+    # None leaves these three to fitting. Negative layers are all of them.
     n_gpu_layers: int | None = None
     n_cpu_moe: int | None = None
+    moe_cache_mib: int | None = None
+    moe_cache_cpu_share: float = 0.0
     # Each pattern of tensors' names with a device.
     override_tensor: tuple[tuple[str, str], ...] = ()
     device: tuple[str, ...] = ()

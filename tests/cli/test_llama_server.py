@@ -1,77 +1,132 @@
 """Command lines that were written for llama-server."""
 
-import re
 import shlex
+from fnmatch import filter as matching
 
+import click
 import pytest
-from click import get_current_context
-from click.testing import CliRunner
 
-from strata.cli import main
-from strata.cli.llama_server import TABLE
+from strata.cli.command import settings_from
+from strata.cli.llama_server import NOTED, REFUSED, foreign_flags
 from strata.cli.serve import serve
+from strata.request import Sampling
 from strata.settings import Rope
-from tests.cli.test_serve import settings
-from tests.models.test_hub import hub
-from tests.support.assets import llama_cpp_source, scripted, template_path
+from tests.models.mock_hub import hub
+from tests.support.assets import scripted, template_path
 from tests.support.process import STRATA, ServerProcess
+from tests.support.sweeps import sweep
 
 __all__ = ["hub"]
 
-ROWS = {flag.partition("=")[0]: (row, flag) for row in TABLE for flag in row.flags.split()}
 OPTIONS = {name: p for p in serve.params for name in (*p.opts, *p.secondary_opts)}
-
-
-def readme_flags():
-    """Each with whether it takes a value."""
-    text = (llama_cpp_source() / "tools/server/README.md").read_text()
-    section = text.partition("HELP_START")[2].partition("HELP_END")[0]
-    for names, value in re.findall(r"^\| `((?:-[\w.-]+, +)*-[\w.-]+)( .*?)?` \|", section, re.M):
-        yield from ((name.strip(), bool(value)) for name in names.split(","))
 
 
 def parsed(*words):
     return serve.make_context("serve", list(map(str, words)))
 
 
-def test_every_flag_in_its_readme_has_one_verdict():
-    flags = dict(readme_flags())
-    assert len(flags) > 400
-    assert set(flags) <= set(ROWS)
-    assert len(ROWS) == sum(len(row.flags.split()) for row in TABLE)
-    for name, takes_value in flags.items():
-        if name not in ("-h", "--help"):
-            assert OPTIONS[name].is_flag != takes_value, name
-            assert OPTIONS[name].hidden == (ROWS[name][0].verdict != "taken"), name
+def settings(*words):
+    return settings_from(**parsed(scripted(), *words).params)
 
 
-def test_none_is_an_unknown_option(monkeypatch):
-    monkeypatch.setattr(
-        serve, "callback", lambda **_: print(*get_current_context().meta.get("strata.notes", ()))
+def refusal(*words):
+    with pytest.raises(click.UsageError) as error:
+        parsed(*words)
+    return error.value.format_message()
+
+
+def test_each_of_its_flags_is_taken_noted_or_refused():
+    assert len(foreign_flags()) > 400
+    others = {name: flag for name, flag in foreign_flags().items() if name not in OPTIONS}
+    for name, flag in foreign_flags().items():
+        if name in OPTIONS:
+            assert OPTIONS[name].is_flag != flag.value_count, name
+            assert set(flag.names) <= set(OPTIONS), name
+        elif name not in ("-h", "--help"):
+            try:
+                said = flag.judge(name, ["64"] * flag.value_count)
+            except click.UsageError as error:
+                said = error.message
+            assert f"{name} has no effect: " in said or f"{name} is not supported: " in said
+    for patterns in (*REFUSED.values(), *NOTED.values()):
+        assert all(matching(others, pattern) for pattern in patterns.split()), patterns
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--context-shift",
+        "--reasoning-format none",
+        "--reasoning-format=deepseek-legacy",
+        "--samplers top_k;temperature",
+        "--adaptive-target 0.5",
+        "--kv-unified-per-slot 4096",
+        "--no-reasoning-preserve",
+        "--cors-methods GET",
+        "-l 5+1",
+        "--control-vector-layer-range 1 2",
+    ],
+)
+def test_one_that_would_change_replies_or_access_is_refused(line):
+    assert f"{line.split()[0].partition('=')[0]} is not supported" in refusal(*line.split())
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--no-context-shift",
+        "--reasoning-format deepseek",
+        "--reasoning_format=auto",
+        "--adaptive-target -1.00",
+        "--sampling-seq edskypmxt",
+        "--keep -1",
+        "-dio",
+    ],
+)
+def test_one_that_asks_for_what_strata_does_is_noted(line):
+    assert settings(*line.split()) == settings()
+    [note] = parsed(*line.split()).meta["strata.notes"]
+    assert "has no effect" in note
+
+
+def test_its_samplers_are_taken():
+    line = r"""--dry-multiplier 0.8 --dry-base 2 --dry-allowed-length 3 --dry-penalty-last-n -1
+        --dry-sequence-breaker a --dry-sequence-breaker none --dry-sequence-breaker '\n'
+        --dry-sequence-breaker , --xtc-probability 0.5 --xtc-threshold 0.2 --top-nsigma 1.5
+        --dynatemp-range 0.3 --dynatemp-exp 2 --mirostat 2 --mirostat-lr 0.25 --mirostat-ent 4
+        --ignore-eos"""
+    assert settings(*shlex.split(line)).sampling == Sampling(
+        dry_multiplier=0.8,
+        dry_base=2,
+        dry_allowed_length=3,
+        dry_penalty_last_n=-1,
+        dry_sequence_breakers=("\n", ","),
+        xtc_probability=0.5,
+        xtc_threshold=0.2,
+        top_n_sigma=1.5,
+        dynatemp_range=0.3,
+        dynatemp_exponent=2,
+        mirostat=2,
+        mirostat_eta=0.25,
+        mirostat_tau=4,
+        ignore_eos=True,
     )
-    monkeypatch.setattr("os.environ", {})
-    for name, takes_value in readme_flags():
-        row, spelt = ROWS[name]
-        values = ["64"] * max(spelt.count("="), takes_value)
-        result = CliRunner().invoke(main, ["serve", name, *values])
-        if row.verdict == "taken":
-            is_bad_value = re.search(f"Invalid value for .*'{name}'|needs --hf-repo", result.output)
-            assert result.exit_code == 0 or is_bad_value, result.output
-        else:
-            assert result.exit_code == (0 if row.verdict == "noted" else 2), result.output
-            assert name in result.output and row.reason in result.output
-        assert "no such option" not in result.output.lower()
-
-
-def test_a_sampler_that_is_turned_off_is_no_obstacle():
-    assert settings("--dry-multiplier", "0.0", "--top-nsigma", "-1.00") == settings()
+    breaker = "--dry-sequence-breaker"
+    assert settings(breaker, "none").sampling.dry_sequence_breakers == ()
+    assert settings(breaker, r"\n", "--no-escape").sampling.dry_sequence_breakers == (r"\n",)
+    assert "none empty" in refusal(breaker, "")
 
 
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("-ub 2048", {"batch_size": 2048, "ubatch_size": 2048}),
-        ("-ub 2048 -b 1024", {"batch_size": 1024}),
+        ("-b 4096", {"batch_size": 4096, "ubatch_size": None}),
+        ("-np 4", {"parallel": 4, "is_parallel_given": True}),
+        ("-np -1", {"parallel": 4, "is_parallel_given": False}),
+        (
+            "--moe-cache-mib 9 --moe-cache-cpu-share 1",
+            {"moe_cache_mib": 9, "moe_cache_cpu_share": 1},
+        ),
         ("-t -1 -tb 3 -np -1 -n -1 -cram -1", {"threads": None, "threads_batch": 3, "parallel": 4}),
         ("-fa -ngl auto --fit 0", {"flash_attn": "on", "n_gpu_layers": None, "fit": False}),
         ("-ngl all -ncmoe 7 -nkvo -nr", {"n_gpu_layers": -1, "n_cpu_moe": 7, "kv_offload": False}),
@@ -103,23 +158,9 @@ def test_a_model_is_named_once(monkeypatch):
     assert parsed().params["model"] == "from/variable"
     assert parsed("-m", "a.gguf").params["model"] == "a.gguf"
     assert parsed("-hf", "a/b:Q4_0", "-hff", "Q8/c.gguf").params["model"] == "a/b:Q8/c.gguf"
-    assert "name one model" in CliRunner().invoke(main, ["serve", "a", "-m", "b"]).output
-
-
-@pytest.mark.parametrize("saved", [b"# ours\na\n\nb,c\n", b"\xef\xbb\xbfa \r\nb,c", b"a\rb,c\r"])
-def test_keys_come_from_a_file_as_people_save_it(tmp_path, saved):
-    (tmp_path / "keys").write_bytes(saved)
-    given = settings("--api-key-file", str(tmp_path / "keys"), "--api-key", "d")
-    assert given.api_keys == ("d", "a", "b,c")
-
-
-@pytest.mark.parametrize(
-    ("saved", "cause"), [(b"# none\n", "has no key"), ("a".encode("utf-16"), "not UTF-8")]
-)
-def test_a_file_without_a_usable_key_does_not_leave_the_server_open(tmp_path, saved, cause):
-    (tmp_path / "keys").write_bytes(saved)
-    result = CliRunner().invoke(main, ["serve", "--api-key-file", str(tmp_path / "keys")])
-    assert result.exit_code == 2 and cause in result.output
+    url = "https://huggingface.co/a/b"
+    assert parsed("-hf", url, "-hff", "c.gguf").params["model"] == f"{url}:c.gguf"
+    assert "name one model" in refusal("a", "-m", "b")
 
 
 OFF = """--chat-template-kwargs '{"enable_thinking":false}'"""
@@ -165,7 +206,7 @@ CARDS = {
 }
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("card", sweep(["Qwen3", "gpt-oss"], CARDS))
 def test_a_model_cards_line_starts_and_its_defaults_hold(card, hub, tmp_path):
     line, sampling, template, text = CARDS[card]
     hub.repositories["owner/model"] = {"Q6/m-UD-Q6_K_XL.gguf": scripted().read_bytes()}
@@ -182,5 +223,3 @@ def test_a_model_cards_line_starts_and_its_defaults_hold(card, hub, tmp_path):
     finally:
         server.kill()
     assert ("--jinja has no effect" in server.log) == ("--jinja" in line)
-    says_less = "the context is 65,536 tokens of the model's 262,144" in server.log
-    assert says_less == (card in ("gpt-oss", "Gemma 4"))

@@ -22,9 +22,9 @@ class Device:
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
 
 
-@pytest.fixture
-def device(tmp_path):
-    folder = {"STRATA_CACHE_DIR": str(tmp_path)}
+@pytest.fixture(scope="module")
+def device(tmp_path_factory):
+    folder = {"STRATA_CACHE_DIR": str(tmp_path_factory.mktemp("cache"))}
     if real := [gpu.name for gpu in all_gpus() if gpu.backend != "RPC"]:
         yield Device(real[0], ("--device", real[0]), folder)
         return

@@ -11,7 +11,7 @@ __all__ = ["start"]
 
 
 def test_only_a_cpu_reads_in_blocks_and_drops_idle_sequences(start):
-    rig = start("attention")
+    rig = start("attention", batch_size=512)
     assert rig.engine.memory.is_on_host != ON_DEVICE
     first = rig.ask(words(100, 1))
     rig.ask(words(20, 2))

@@ -1,5 +1,7 @@
 """Loading a model, the start-up check, and `strata doctor`."""
 
+from contextlib import closing
+
 import pytest
 from click.testing import CliRunner
 
@@ -8,6 +10,7 @@ from strata.engine.setup import options
 from strata.engine.state.memory import Memory
 from strata.errors import StartupError
 from strata.llama import Model
+from strata.llama.weights import Weights
 from strata.settings import Settings
 from strata.store import Layout
 from tests.engine.rig import join, words
@@ -153,7 +156,24 @@ def test_a_broken_model_gets_one_clear_line(tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_the_context_is_the_flag_or_the_models_own_within_a_limit():
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, (512, 256)),
+        ({"flash_attn": "on"}, (512, 512)),
+        ({"flash_attn": "on", "batch_size": 4096}, (4096, 512)),
+        ({"ubatch_size": 2048}, (2048, 2048)),
+        ({"ubatch_size": 2048, "batch_size": 1024}, (1024, 1024)),
+    ],
+)
+def test_the_batch_and_its_pieces_on_a_cpu(settings, expected):
+    given = Settings(model=scripted(), device=("none",), **settings)
+    with closing(Weights(given, dry_run=True)) as weights:
+        chosen = options.context_options(weights, given, 8192)
+    assert (chosen.batch_tokens, chosen.computed_tokens) == expected
+
+
+def test_unfitted_the_context_is_the_flag_or_the_models_own_within_a_limit():
     for ctx_size, expected in ((None, 65536), (1001, 1001)):
         model = Model(Settings(model=scripted(), ctx_size=ctx_size))
         model.close()

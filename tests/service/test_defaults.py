@@ -13,6 +13,7 @@ from strata.llama.files import files_of, fingerprint
 from strata.request import Sampling
 from strata.settings import Rope
 from tests.support.assets import scripted
+from tests.support.replies import every_logprob
 from tests.support.server import serve
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -54,6 +55,14 @@ def test_thinking_follows_the_default_unless_the_request_says(default, as_option
         assert not thinks("/v1/messages", thinking={"type": "disabled"})
 
 
+def test_ignoring_the_end_token_runs_to_the_limit():
+    with serve(scripted(), sampling=Sampling(ignore_eos=True)) as server:
+        end = str(next(iter(server.vocabulary.end_tokens)))
+        asked = {"max_tokens": 5, "reasoning_effort": "none", "logit_bias": {end: 100}}
+        assert chat(server, **asked)["choices"][0]["finish_reason"] == "length"
+        assert chat(server, **asked, ignore_eos=False)["choices"][0]["finish_reason"] == "stop"
+
+
 def write_adapter(path, architecture="qwen3"):
     writer, random = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
     writer.add_type("adapter")
@@ -82,7 +91,7 @@ def test_adapters_and_rope_change_the_logits_and_share_no_state(tmp_path):
         with serve(scripted("attention"), cache_dir=tmp_path, cache_disk_mib=64, **settings) as s:
             reply = chat(s, **GREEDY)
         cached.append(reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0)
-        logprobs.append([token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]])
+        logprobs.append([token["logprob"] for token in every_logprob(reply["choices"][0])])
     assert cached == [False] * len(variants) + [True]
     *fresh, again = map(np.array, logprobs)
     least = min(np.abs(one - other).sum() for one, other in combinations(fresh, 2))

@@ -2,18 +2,18 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
 from strata import __version__
-from strata.cli.flags import FLAGS
-from strata.cli.llama_server import TABLE, Row
-from strata.cli.values import INT32_MAX, Real
+from strata.cli.flags import DEFAULTS, GROUPS
+from strata.cli.values import INT32_MAX, sequence_breakers
+from strata.cli.words import own_words
 from strata.errors import StartupError
 from strata.request import Sampling
 from strata.settings import HEAD_TOKENS, Rope, Settings
@@ -38,31 +38,42 @@ _SECOND_SPELLINGS = {
     "mmproj_auto": "mmproj",
 }
 _NOTES = "strata.notes"
+_FLAGS = [flag for group in GROUPS.values() for flag in group]
 
 
 class ModelCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        known = {name for param in self.params for name in (*param.opts, *param.secondary_opts)}
-        # llama-server also takes --top_p.
-        dashed = (word.replace("_", "-") for word in args)
-        words = [new if new in known else old for old, new in zip(args, dashed, strict=True)]
-        # click would take this value for a flag, since theirs is optional.
-        for index, word in enumerate(words[:-1]):
-            if word in ("-fa", "--flash-attn", "-rea", "--reasoning") and words[index + 1] == "-1":
-                words[index + 1] = "auto"
+        if ctx.resilient_parsing:
+            return super().parse_args(ctx, args)
+        options = {
+            name: param
+            for param in self.get_params(ctx)
+            if isinstance(param, click.Option)
+            for name in (*param.opts, *param.secondary_opts)
+        }
+        words, ctx.meta[_NOTES] = own_words(args, options)
         rest = super().parse_args(ctx, words)
-        if not ctx.resilient_parsing:
-            _fold(ctx)
+        _fold(ctx)
         return rest
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Example"):
+            formatter.write_text(f"{ctx.command_path} unsloth/Qwen3.5-4B-GGUF:Q8_0 -c 65536")
+        params = self.get_params(ctx)
+        others = [one for one in params if isinstance(one, click.Option) and one not in _FLAGS]
+        for title, flags in (GROUPS | {"Other": tuple(others)}).items():
+            with formatter.section(title):
+                records = (flag.get_help_record(ctx) for flag in flags)
+                formatter.write_dl([record for record in records if record], col_max=34)
 
 
 def model_command(function: Callable[..., None]) -> click.Command:
     """`function` gets the fields of `Settings`, with the model still as the user named it."""
-    for flag in reversed((*FLAGS, click.version_option(__version__, message="strata %(version)s"))):
-        function = flag(function)
-    command = click.command(cls=ModelCommand)(function)
-    command.params += _llama_servers_other_flags()
-    return command
+    return click.command(
+        cls=ModelCommand,
+        params=[click.Argument(["model"], required=False, envvar="STRATA_MODEL"), *_FLAGS],
+        epilog="A flag also has a variable: --ctx-size is STRATA_CTX_SIZE.",
+    )(click.version_option(__version__, message="strata %(version)s")(function))
 
 
 def log_notes() -> None:
@@ -75,39 +86,23 @@ def settings_from(model: str | None, **options: Any) -> Settings:
     from strata.models import resolve
 
     options |= _variables()
-    found = resolve(model, options["cache_dir"], options["mmproj_auto"])
+    # None takes a repository's head if it comes with the model, and True asks the hub for it.
+    head = {"none": False, "draft-mtp": True}.get(options["spec_type"])
+    found = resolve(
+        model,
+        options["cache_dir"],
+        options["mmproj_auto"],
+        head=False if options["spec_draft_model"] else head,
+        offline=options["offline"],
+    )
+    options["spec_draft_model"] = options["spec_draft_model"] or found.head
     options["mmproj"] = options["mmproj"] or found.projector
     options["alias"] = options.get("alias") or found.name
     return Settings(model=found.path, **options)
 
 
-def _llama_servers_other_flags() -> Iterator[click.Option]:
-    spelt = ((row, flag) for row in TABLE if row.verdict != "taken" for flag in row.flags.split())
-    for number, (row, flag) in enumerate(spelt):
-        name, *values = flag.split("=")
-        arity: dict[str, Any] = {"nargs": len(values), "multiple": True}
-        yield click.Option(
-            [name, f"other_{number}"],
-            hidden=True,
-            expose_value=False,
-            is_eager=True,
-            callback=partial(_judge, row, values[-1] if values else ""),
-            **(arity if values else {"is_flag": True}),
-        )
-
-
-def _judge(row: Row, off: str, ctx: click.Context, param: click.Parameter, given: Any) -> None:
-    if not given:
-        return
-    name = param.opts[0]
-    if row.verdict == "noted":
-        _note(ctx, f"{name} has no effect: {row.reason}")
-    elif not (off and Real().convert(given[-1], param, ctx) == float(off)):
-        raise click.UsageError(f"llama-server's {name} is not supported: {row.reason}")
-
-
 def _note(ctx: click.Context, text: str) -> None:
-    ctx.meta.setdefault(_NOTES, []).append(text)
+    ctx.meta[_NOTES].append(text)
 
 
 def _fold(ctx: click.Context) -> None:
@@ -119,15 +114,13 @@ def _fold(ctx: click.Context) -> None:
     # Before Hugging Face's client is imported, here or in the model's process.
     if token := given.pop("hf_token"):
         os.environ["HF_TOKEN"] = token
-    if given.pop("offline"):
-        os.environ["HF_HUB_OFFLINE"] = "1"
     if given.pop("list_devices"):
         from strata.cli.devices import device_lines
 
         click.echo("\n".join(device_lines(given["rpc"])))
         ctx.exit()
     given["model"] = _model(ctx)
-    given["api_keys"] += tuple(given.pop("api_key_file"))
+    given["api_keys"] += given.pop("api_key_file")
     given["lora"] = (*((path, 1.0) for path in given["lora"]), *given.pop("lora_scaled"))
     if given["mmproj_auto"] is False:
         given["mmproj"] = None
@@ -135,6 +128,8 @@ def _fold(ctx: click.Context) -> None:
         given["mmproj_auto"] = False
     if (given["image_min_tokens"] or 0) > (given["image_max_tokens"] or INT32_MAX):
         raise click.UsageError("--image-min-tokens is above --image-max-tokens")
+    given["is_parallel_given"] = given["parallel"] is not None
+    given["parallel"] = given["parallel"] or DEFAULTS["parallel"]
     given["fit"] = given["fit"] == "on"
     given["reasoning"] = {"on": True, "off": False}.get(given["reasoning"])
     if given["reasoning_effort"] == "default":
@@ -144,15 +139,14 @@ def _fold(ctx: click.Context) -> None:
     if scale := given.pop("rope_scale"):
         given["rope_freq_scale"] = 1 / scale
     given["rope"] = Rope(**{field.name: given.pop(field.name) for field in fields(Rope)})
+    breakers = "dry_sequence_breakers"
+    given[breakers] = sequence_breakers(given[breakers], given.pop("escape"))
     sampling = [name for name in Sampling.__struct_fields__ if name in given]
     given["sampling"] = Sampling(**{name: given.pop(name) for name in sampling})
     given["load_mode"] = _load_mode(given["load_mode"], given.pop("mmap"), given.pop("mlock"))
     given["spec_type"] = _spec_type(ctx, given["spec_type"])
-    if (piece := given["ubatch_size"] or 0) > given["batch_size"]:
-        if ctx.get_parameter_source("batch_size") is ParameterSource.DEFAULT:
-            given["batch_size"] = piece
-        else:
-            _note(ctx, f"--ubatch-size is cut to the --batch-size of {given['batch_size']}")
+    if (given["ubatch_size"] or 0) > (given["batch_size"] or INT32_MAX):
+        _note(ctx, f"--ubatch-size is cut to the --batch-size of {given['batch_size']}")
 
 
 def _is_typed(ctx: click.Context, name: str) -> bool:
@@ -164,7 +158,7 @@ def _model(ctx: click.Context) -> str | None:
     if file and not repository:
         raise click.UsageError("--hf-file needs --hf-repo")
     if file:
-        repository = f"{repository.partition(':')[0]}:{file}"
+        repository = re.sub(r":[^:/]+$", "", repository) + f":{file}"
     ways = {"model": ctx.params["model"], "model_flag": ctx.params.pop("model_flag")}
     named: dict[str, str] = {
         k: v for k, v in (ways | {"hf_repo": repository}).items() if v is not None

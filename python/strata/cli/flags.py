@@ -1,5 +1,9 @@
-"""The flags. Most fill the field of `Settings` that has their name; `command.py` folds the rest."""
+"""The flags. Most fill the field of `Settings` that has their name; `command.py` folds the rest.
 
+`--help` and the reference in docs/configuration.md are both made from these.
+"""
+
+import os
 from collections.abc import Callable
 from dataclasses import MISSING, fields
 from pathlib import Path
@@ -9,10 +13,9 @@ import click
 from click import Choice, IntRange
 
 from strata.cli import values
+from strata.cli.keys import keys_in_files
 from strata.cli.values import FILE, Count, Real, Switch, listed
 from strata.settings import Settings
-
-Decorator = Callable[[Any], Any]
 
 DEFAULTS = {f.name: f.default for f in fields(Settings) if f.default is not MISSING}
 KV_TYPES = Choice(
@@ -20,130 +23,167 @@ KV_TYPES = Choice(
 )
 MAX_MIB = 2**30
 _THREADS = Count(1, 512, {"-1": None, "0": None})
-_POSITIVE = Real(0, min_open=True)
+_BATCH = IntRange(32, 16384)
+_IMAGE_TOKENS = Count(4, 2**16, {"-1": None})
 
 
-def _flag(names: str, help: str, field: str | None = None, **details: Any) -> Decorator:
+class Flag(click.Option):
+    """`shown` is its default in words, where a value would not tell."""
+
+    def __init__(self, *names: Any, shown: str = "", guards: bool = False, **details: Any) -> None:
+        super().__init__(*names, **details)
+        self.shown, self._guards = shown, guards
+
+    def value_from_envvar(self, ctx: click.Context) -> Any:
+        text = os.environ.get(str(self.envvar))
+        # An empty key is usually an unset shell variable, and must not leave the server open.
+        if text == "" and self._guards:
+            raise click.UsageError(f"{self.envvar} is empty; give it a value, or unset it")
+        # click would split it at spaces.
+        return [text] if text and self.multiple else super().value_from_envvar(ctx)
+
+    def get_help_extra(self, ctx: click.Context) -> Any:
+        return {"default": self.shown} if self.shown else {}
+
+
+def _flag(names: str, help: str, field: str | None = None, **details: Any) -> Flag:
     """An option with the default of its field, and a variable named after its first long form."""
     long = next(name for name in names.split() if name.startswith("--")).partition("/")[0]
     stem = long.removeprefix("--").replace("-", "_")
     field = field or stem
-    if DEFAULTS.get(field) not in (None, ()):
-        details.setdefault("default", DEFAULTS[field])
-    details.setdefault("show_default", True)
+    if (default := DEFAULTS.get(field)) not in (None, (), ""):
+        details.setdefault("default", default)
+        is_switch = isinstance(default, bool)
+        details.setdefault("shown", ("on" if default else "") if is_switch else str(default))
     details.setdefault("envvar", f"STRATA_{stem.upper()}")
     # click takes " /-x" for another name of the switch that turns a flag off.
     spellings = [f" {name}" if name.startswith("/") else name for name in names.split()]
-    return click.option(*spellings, field, help=help, show_envvar=True, **details)
+    return Flag([*spellings, field], help=help, **details)
 
 
-def _number(names: str, help: str, kind: Any, field: str | None = None) -> Decorator:
-    return _flag(names, help, field, type=kind, metavar="N")
+def _number(names: str, help: str, kind: Any, field: str | None = None, **details: Any) -> Flag:
+    return _flag(names, help, field, type=kind, metavar="N", **details)
 
 
-def _list(names: str, help: str, metavar: str, callback: Any, **details: Any) -> Decorator:
+def _list(names: str, help: str, metavar: str, callback: Any, **details: Any) -> Flag:
     return _flag(names, help, multiple=True, metavar=metavar, callback=callback, **details)
 
 
-def _switch(names: str, help: str, *choices: str, **details: Any) -> Decorator:
+def _switch(names: str, help: str, *choices: str, **details: Any) -> Flag:
     """Without a value, it is on."""
     return _flag(names, help, type=Switch(choices), is_flag=False, flag_value="on", **details)
 
 
-cache_dir_option = _flag(
+_CACHE_DIR = _flag(
     "--cache-dir",
     "The folder for state, records and converted models.",
     type=click.Path(file_okay=False, path_type=Path),
     default=lambda: Settings(model=Path()).cache_dir,
-    show_default="the user's cache folder",
+    shown="strata in the user's cache folder",
     callback=lambda _ctx, _param, path: path.expanduser(),
 )
 
-_SERVING = (
-    _flag("--host", "The address to listen on.", metavar="ADDRESS"),
+
+def cache_dir_option(function: Callable[..., None]) -> Callable[..., None]:
+    """For a command that takes no other of these flags."""
+    vars(function).setdefault("__click_params__", []).append(_CACHE_DIR)
+    return function
+
+
+_COMMON = (
+    _number(
+        "-c --ctx-size",
+        "Tokens of prompt and reply.",
+        Count(0, words={"0": None}),
+        shown="as much of the model's as fits",
+    ),
+    _flag(
+        "-ngl --n-gpu-layers --gpu-layers",
+        "Layers on the GPU.",
+        type=Count(0, words={"all": -1, "-2": -1, "auto": None, "-1": None}),
+        metavar="N|all|auto",
+        shown="as many as fit",
+    ),
+    _number(
+        "-np --parallel",
+        "Requests that decode together, up to 64. Any one may use the whole context.",
+        Count(1, 64, {"-1": None}),
+        default=None,
+        shown="4, or fewer on a tight fit",
+    ),
+    _flag("--host", "The address to listen on. Beyond loopback it needs a key.", metavar="ADDRESS"),
     _number("--port", "The port to listen on; 0 takes a free one.", IntRange(0, 65535)),
-    _flag("-a --alias", "The model's name in /v1/models.", metavar="NAME", show_default=False),
     _list(
         "--api-key",
-        "A key that clients must send. Repeat it for several users.",
-        "KEY",
+        "A key that clients must send. Repeatable.",
+        "KEY,...",
         listed(values.header_text),
         field="api_keys",
+        guards=True,
     ),
-    _flag("--api-key-file", "A file of keys, one a line.", type=FILE, callback=values.keys_in_file),
-    _flag("--allow-no-key", "Serve beyond loopback without a key.", is_flag=True),
-    _list(
-        "--cors --cors-origins",
-        "A web origin that may use the server, or * for any. Repeatable.",
-        "ORIGIN",
-        listed(values.header_text),
+    _switch(
+        "-rea --reasoning",
+        "Whether the model thinks. With auto it does, except on Messages.",
+        *("on", "off", "auto"),
+        shown="auto",
     ),
-    _number("-np --parallel", "Requests that decode together.", Count(1, 64, {"-1": 4})),
-    _number("--max-queue", "Requests that may wait for their turn.", Count(1)),
-    _flag("--explain-text", "Quote conversation text when explaining a miss.", is_flag=True),
+    _flag("--list-devices", "List the devices, and exit.", is_flag=True, envvar=None),
     _flag("-v --verbose --log-verbose", "Show all of llama.cpp's log.", is_flag=True),
 )
 
+_SERVER = (
+    _flag("-a --alias", "The name in /v1/models.", metavar="NAME", shown="the model's own"),
+    _list(
+        "--api-key-file",
+        "A file of keys, one a line. Repeatable.",
+        "FILE",
+        keys_in_files,
+        type=FILE,
+        guards=True,
+    ),
+    _flag("--allow-no-key", "Serve beyond loopback without a key.", is_flag=True),
+    _list(
+        "--cors --cors-origins",
+        "A web origin that may use the server, or * for any.",
+        "ORIGIN,...",
+        listed(values.header_text),
+    ),
+    _number("--max-queue", "Requests that may wait for their turn.", Count(1)),
+    _flag("--explain-text", "Quote conversation text when explaining a miss.", is_flag=True),
+)
+
 _MODEL = (
-    click.argument("model", required=False, envvar="STRATA_MODEL"),
     _flag("-m --model", "The same as MODEL.", "model_flag", metavar="MODEL", envvar=None),
     _flag("-hf -hfr --hf-repo", "The same as MODEL.", metavar="OWNER/REPO[:QUANT]"),
     _flag("-hff --hf-file", "A file in that repository.", metavar="FILE"),
     _flag("-hft --hf-token", "A token for Hugging Face.", metavar="TOKEN", envvar="HF_TOKEN"),
     _flag("--offline", "Use only models that are downloaded.", is_flag=True),
-    _list("--lora", "A LoRA adapter. Repeatable.", "FILE", listed(FILE)),
-    _list("--lora-scaled", "One with a scale.", "FILE:SCALE", listed(values.scaled_file)),
-    _flag("-mm --mmproj", "The projector, with which the model sees images.", type=FILE),
+    _list("--lora", "A LoRA adapter. Repeatable.", "FILE,...", listed(FILE)),
+    _list("--lora-scaled", "One with a scale.", "FILE:SCALE,...", listed(values.scaled_file)),
+    _flag("-mm --mmproj", "The projector for images.", type=FILE, shown="the repository's"),
     _flag(
         "--mmproj-auto/--no-mmproj /--no-mmproj-auto",
-        "Look for a repository's projector even if its model is cached, or use none.",
+        "Fetch a repository's projector even if its model is cached, or use none.",
         default=None,
     ),
-    _flag("--mmproj-offload/--no-mmproj-offload", "Encode images on the GPU."),
-    _number("--image-min-tokens", "The fewest tokens for an image.", Count(4, 2**16, {"-1": None})),
-    _number("--image-max-tokens", "The most tokens for an image.", Count(4, 2**16, {"-1": None})),
-    _number(
-        "-c --ctx-size",
-        "Context in tokens; if 0, what fits of the model's own, up to 65536.",
-        Count(0, words={"0": None}),
-    ),
-    _number("-t --threads", "CPU threads; chosen for this machine if unset.", _THREADS),
-    _number("-tb --threads-batch", "Those for a batch of several tokens.", _THREADS),
-    _switch("-fa --flash-attn", "Flash attention.", "on", "off", "auto"),
-    _flag("-ctk --cache-type-k", "The type of the KV cache's keys.", type=KV_TYPES),
-    _flag("-ctv --cache-type-v", "The type of the KV cache's values.", type=KV_TYPES),
-    _number("-b --batch-size", "The most tokens evaluated at once.", IntRange(32, 16384)),
-    _number("-ub --ubatch-size", "The pieces that a batch is computed in.", IntRange(32, 16384)),
-    _flag(
-        "-lm --load-mode",
-        "How the weights are read.",
-        type=Choice(["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"]),
-    ),
-    _flag("--mmap/--no-mmap", "The older spelling of --load-mode.", default=None),
-    _flag("--mlock", "Keep the weights from being paged out.", is_flag=True),
-    _flag("--repack/--no-repack /-nr", "Rearrange weights in RAM for the CPU's kernels."),
-    _flag(
-        "--spec-type",
-        "Draft when that is faster; never; or always, with the head alone.",
-        metavar="auto|none|draft-mtp",
-    ),
-    _flag("-md --spec-draft-model --model-draft", "A file with the model's MTP head.", type=FILE),
-    _number("--spec-draft-n-max", "The most drafted tokens in one pass.", IntRange(0, 255)),
-    _flag("--rope-scaling", "How RoPE is scaled.", type=Choice(["none", "linear", "yarn"])),
-    _number("--rope-scale", "By how much the context is stretched.", _POSITIVE),
-    _number("--rope-freq-scale", "The inverse of that.", Real(0)),
-    _number("--rope-freq-base", "RoPE's base frequency.", Real(0)),
-    _number("--yarn-orig-ctx", "The context before YaRN stretched it.", Count(0)),
-    _number("--yarn-ext-factor", "YaRN's share of extrapolation.", Real(-1)),
-    _number("--yarn-attn-factor", "YaRN's scale of attention.", Real(-1)),
-    _number("--yarn-beta-slow", "YaRN's high correction dimension.", Real(-1)),
-    _number("--yarn-beta-fast", "YaRN's low correction dimension.", Real(-1)),
+    _flag("--mmproj-offload/--no-mmproj-offload", "Encode images on the first GPU."),
+    _number("--image-min-tokens", "The fewest tokens for an image.", _IMAGE_TOKENS),
+    _number("--image-max-tokens", "The most; on Gemma, -ub bounds them too.", _IMAGE_TOKENS),
 )
 
 _DEVICES = (
-    _flag("--list-devices", "List the devices, and exit.", is_flag=True, envvar=None),
-    _switch("-fit --fit", "Choose what is unset from the free memory.", "on", "off", default="on"),
-    _number("-fitc --fit-ctx", "The context that fitting keeps before it moves layers.", Count(1)),
+    _switch(
+        "-fit --fit",
+        "Choose what is unset from the free memory.",
+        *("on", "off"),
+        default="on",
+    ),
+    _number(
+        "-fitc --fit-ctx",
+        "The context that fitting keeps before it moves weights to RAM.",
+        Count(1),
+        shown="65536 for experts, 49152 for layers",
+    ),
     _list(
         "-fitt --fit-target",
         "MiB to leave free on each GPU.",
@@ -151,22 +191,24 @@ _DEVICES = (
         listed(Count(0, MAX_MIB), ",/"),
         field="fit_target_mib",
         default=("1024",),
+        shown="1024",
     ),
-    _flag(
-        "-ngl --n-gpu-layers --gpu-layers",
-        "Layers on the GPU; as many as fit if unset.",
-        type=Count(0, words={"all": -1, "-2": -1, "auto": None, "-1": None}),
-        metavar="N|all|auto",
-    ),
-    _number("-ncmoe --n-cpu-moe", "Keep the experts of so many layers in RAM.", Count(0)),
+    _number("-ncmoe --n-cpu-moe", "Keep the first N layers' experts in RAM.", Count(0)),
     _flag("-cmoe --cpu-moe", "Keep all experts in RAM.", is_flag=True),
+    _number(
+        "--moe-cache-mib",
+        "MiB on the GPUs for the most used of the experts in RAM; 0 for none.",
+        Count(0, MAX_MIB),
+        shown="fitted",
+    ),
+    _number("--moe-cache-cpu-share", "The share of its misses that the CPU computes.", Real(0, 1)),
     _list(
         "-ot --override-tensor",
-        "Put the tensors whose names match on that device.",
-        "PATTERN=DEVICE",
+        "Put the tensors whose names match on that device, as in exps=CPU.",
+        "PATTERN=DEVICE,...",
         listed(values.tensor_rule),
     ),
-    _list("-dev --device", "The GPUs to use, or none.", "NAME,...", listed()),
+    _list("-dev --device", "The GPUs to use, or none.", "NAME,...", listed(), shown="all"),
     _list("--rpc", "Use the devices of these ggml RPC servers.", "HOST:PORT,...", listed()),
     _flag(
         "-sm --split-mode",
@@ -176,53 +218,64 @@ _DEVICES = (
     _list("-ts --tensor-split", "Each GPU's share.", "N,...", listed(Real(0, 1e9), ",/")),
     _number("-mg --main-gpu", "The GPU for --split-mode none.", Count(0)),
     _flag("--kv-offload/--no-kv-offload -kvo/-nkvo", "Keep a layer's KV cache on its GPU."),
+    _flag("-ctk --cache-type-k", "The type of the KV cache's keys.", type=KV_TYPES),
+    _flag(
+        "-ctv --cache-type-v",
+        "Of its values, likewise. A quantised one needs flash attention.",
+        type=KV_TYPES,
+        metavar="TYPE",
+    ),
 )
 
-_REPLIES = (
-    _number("--temp --temperature", "The default temperature.", Real(0, 100), "temperature"),
-    _number("--top-k", "The default top-k; 0 for none.", Count(-1)),
-    _number("--top-p", "The default top-p.", Real(0, 1)),
-    _number("--min-p", "The default min-p.", Real(0, 1)),
-    _number("--typical-p --typical", "The default typical-p.", Real(0, 1)),
-    _number("--repeat-penalty", "The default penalty for repeating.", Real(0.01, 100)),
-    _number("--repeat-last-n", "The tokens that penalties look back on.", Count(-1)),
-    _number("--presence-penalty", "The default presence penalty.", Real(-100, 100)),
-    _number("--frequency-penalty", "The default frequency penalty.", Real(-100, 100)),
-    _number("-s --seed", "The default seed; -1 for a random one.", Count(-1, 2**64)),
+_SPEED = (
+    _number("-t --threads", "CPU threads.", _THREADS, shown="the physical performance cores"),
+    _number("-tb --threads-batch", "Those for a batch of tokens.", _THREADS, shown="--threads"),
+    _switch(
+        "-fa --flash-attn",
+        "Flash attention. With auto, llama.cpp decides on a GPU, and it is off on a CPU.",
+        *("on", "off", "auto"),
+    ),
     _number(
-        "-n --n-predict --predict",
-        "The default limit on a reply's tokens; -1 for none.",
-        Count(0, words={"-1": None, "-2": None}),
+        "-b --batch-size",
+        "The most tokens in a batch, from 32 to 16384.",
+        _BATCH,
+        shown="2048 on a GPU, 512 on a CPU, and at least -ub",
     ),
-    _switch("-rea --reasoning", "Whether to think by default.", "on", "off", "auto"),
-    _flag("--reasoning-effort", "The default effort, for the template.", metavar="LEVEL"),
-    _number("--reasoning-budget", "The most tokens of thinking; -1 for any number.", Count(-1)),
+    _number(
+        "-ub --ubatch-size",
+        "The most that are computed at once.",
+        _BATCH,
+        shown="512; up to 2048 with experts in RAM; 256 on a CPU without flash attention",
+    ),
     _flag(
-        "--old-reasoning",
-        "At a new user turn, follow the template or keep earlier reasoning.",
-        type=Choice(["template", "keep"]),
+        "--spec-type",
+        "Draft when that is faster; never; or always, with the MTP head alone.",
+        metavar="auto|none|draft-mtp",
+    ),
+    _flag("-md --spec-draft-model --model-draft", "A file with the model's MTP head.", type=FILE),
+    _number(
+        "--spec-draft-n-max",
+        "The most drafted tokens in a pass, up to 255; with draft-mtp, for each reply, up to 24.",
+        IntRange(0, 255),
+        shown="63; 3 with draft-mtp",
     ),
     _flag(
-        "--chat-template-kwargs",
-        "Default options for the template.",
-        metavar="JSON",
-        callback=values.json_object,
+        "-lm --load-mode",
+        "How the weights are read.",
+        type=Choice(["auto", "none", "mmap", "mlock", "mmap+mlock", "dio"]),
     ),
-    _flag("--chat-template-file", "A Jinja template to use in place of the model's.", type=FILE),
-    _flag(
-        "--dialect",
-        "How the model spells reasoning and calls; detected if unset.",
-        metavar="NAME",
-        callback=values.known_dialect,
-    ),
+    _flag("--mmap/--no-mmap", "The older spelling of --load-mode.", default=None),
+    _flag("--mlock", "Keep the weights from being paged out.", is_flag=True),
+    _flag("--repack/--no-repack /-nr", "Rearrange weights in RAM for the CPU's kernels."),
 )
 
 _CACHE = (
     _number(
         "-cram --cache-ram",
-        "MiB of RAM for state; half of what is left free if unset.",
+        "MiB of RAM for saved state.",
         Count(0, MAX_MIB, {"-1": None}),
         "cache_ram_mib",
+        shown="half of what the model leaves free",
     ),
     _number(
         "--cache-disk",
@@ -230,11 +283,113 @@ _CACHE = (
         Count(0, MAX_MIB),
         "cache_disk_mib",
     ),
-    cache_dir_option,
+    _CACHE_DIR,
     _number("--prompt-cache", "The most checkpoints kept; 0 turns reuse off.", Count(0)),
-    _number("--checkpoint-every", "Tokens between checkpoints; by their size if unset.", Count(1)),
-    _flag("--snapshots", "How state is saved.", type=Choice(["auto", "layers", "whole"])),
-    _flag("--read-ahead/--no-read-ahead", "Read the next user turn's history while idle."),
+    _number(
+        "--checkpoint-every",
+        "Prompt tokens between checkpoints.",
+        Count(1),
+        shown="2048, or more so that a full context's take a quarter of --cache-ram",
+    ),
+    _flag(
+        "--snapshots",
+        "Save what each turn adds, or the whole sequence. With auto, a check at start-up decides.",
+        type=Choice(["auto", "layers", "whole"]),
+    ),
+    _flag("--read-ahead/--no-read-ahead", "Prefill the next user turn's history while idle."),
 )
 
-FLAGS = (*_SERVING, *_MODEL, *_DEVICES, *_REPLIES, *_CACHE)
+_TEMPLATE = (
+    _flag("--reasoning-effort", "Such as low or high.", metavar="LEVEL", shown="the template's"),
+    _number("--reasoning-budget", "The most tokens of thinking; -1 for any number.", Count(-1)),
+    _flag(
+        "--reasoning-budget-message",
+        "What ends the thinking when its budget is spent.",
+        metavar="TEXT",
+        callback=values.unicode_text,
+        shown="Strata's own words",
+    ),
+    _flag(
+        "--old-reasoning",
+        "At a new user turn, drop earlier reasoning if the template does, or keep it.",
+        type=Choice(["template", "keep"]),
+    ),
+    _flag(
+        "--chat-template-kwargs",
+        "Options for the template.",
+        metavar="JSON",
+        callback=values.json_object,
+    ),
+    _flag("--chat-template-file", "A Jinja template to use in place of the model's.", type=FILE),
+    _flag(
+        "--dialect",
+        "How the model spells reasoning and calls.",
+        metavar="NAME",
+        callback=values.known_dialect,
+        shown="detected",
+    ),
+)
+
+_SAMPLING = (
+    _number(
+        "-n --n-predict --predict",
+        "The most tokens in a reply; -1 for any number.",
+        Count(0, words={"-1": None, "-2": None}),
+    ),
+    _number("-s --seed", "The seed; -1 for a random one.", Count(-1, 2**64)),
+    _number("--temp --temperature", "The temperature.", Real(0, 100), "temperature", shown="0.8"),
+    _number("--top-k", "Top-k; 0 for none.", Count(-1), shown="40"),
+    _number("--top-p", "Top-p.", Real(0, 1), shown="0.95"),
+    _number("--min-p", "Min-p.", Real(0, 1), shown="0.05"),
+    _number("--typical-p --typical", "Typical-p.", Real(0, 1), shown="1"),
+    _number("--top-n-sigma --top-nsigma", "Top-n-sigma; -1 for none.", Real(-1, 100), shown="-1"),
+    _number("--repeat-penalty", "The penalty for repeating.", Real(0.01, 100), shown="1"),
+    _number("--repeat-last-n", "The tokens that penalties look back on.", Count(-1), shown="64"),
+    _number("--presence-penalty", "The presence penalty.", Real(-100, 100), shown="0"),
+    _number("--frequency-penalty", "The frequency penalty.", Real(-100, 100), shown="0"),
+    _number("--dry-multiplier", "DRY's multiplier; 0 for none.", Real(0, 100), shown="0"),
+    _number("--dry-base", "DRY's base.", Real(1, 100), shown="1.75"),
+    _number("--dry-allowed-length", "The repetition that DRY allows.", Count(0), shown="2"),
+    _number("--dry-penalty-last-n", "The tokens that DRY looks back on.", Count(-1), shown="64"),
+    _list(
+        "--dry-sequence-breaker",
+        "A text that ends a repetition, or none. Repeatable.",
+        "TEXT",
+        None,
+        field="dry_sequence_breakers",
+        shown=r'\n : " *',
+    ),
+    _flag("--escape/--no-escape -e", r"Read \n and the like in those.", default=True, shown="on"),
+    _number("--xtc-probability", "XTC's probability.", Real(0, 1), shown="0"),
+    _number("--xtc-threshold", "XTC's threshold.", Real(0, 1), shown="0.1"),
+    _number("--dynatemp-range", "The range of dynamic temperature.", Real(0, 100), shown="0"),
+    _number("--dynatemp-exp", "Its exponent.", Real(0, 100), "dynatemp_exponent", shown="1"),
+    _number("--mirostat", "Mirostat's version; 0 for none.", IntRange(0, 2), shown="0"),
+    _number("--mirostat-lr", "Its learning rate.", Real(0, 1), "mirostat_eta", shown="0.1"),
+    _number("--mirostat-ent", "Its target entropy.", Real(0, 50), "mirostat_tau", shown="5"),
+    _flag("--ignore-eos", "Never sample an end token.", is_flag=True, default=None),
+)
+
+_ROPE = (
+    _flag("--rope-scaling", "How RoPE is scaled.", type=Choice(["none", "linear", "yarn"])),
+    _number("--rope-scale", "By how much the context is stretched.", Real(0, min_open=True)),
+    _number("--rope-freq-scale", "The inverse of that.", Real(0)),
+    _number("--rope-freq-base", "RoPE's base frequency.", Real(0)),
+    _number("--yarn-orig-ctx", "The context before YaRN stretched it.", Count(0)),
+    _number("--yarn-ext-factor", "YaRN's share of extrapolation.", Real(-1)),
+    _number("--yarn-attn-factor", "YaRN's scale of attention.", Real(-1)),
+    _number("--yarn-beta-slow", "YaRN's high correction dimension.", Real(-1)),
+    _number("--yarn-beta-fast", "YaRN's low correction dimension.", Real(-1)),
+)
+
+GROUPS = {
+    "Common": _COMMON,
+    "Server": _SERVER,
+    "Model": _MODEL,
+    "Devices and memory": _DEVICES,
+    "Speed": _SPEED,
+    "Cache": _CACHE,
+    "Reasoning and the template": _TEMPLATE,
+    "Sampling, unless the request says otherwise": _SAMPLING,
+    "RoPE, in place of the model's own": _ROPE,
+}

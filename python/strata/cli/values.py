@@ -1,9 +1,11 @@
 """The kinds of value that flags take."""
 
+import codecs
 import json
 import math
 import re
 from collections.abc import Callable
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,10 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SYNONYMS = {
     **dict.fromkeys(("1", "true", "enabled"), "on"),
     **dict.fromkeys(("0", "false", "disabled"), "off"),
+    "-1": "auto",
 }
+_ESCAPE = re.compile(r"""\\([nrt'"\\]|x[0-7][0-9a-fA-F])""")
+_MOST_BREAKERS = 32
 
 Callback = Callable[[click.Context, click.Parameter, Any], Any]
 
@@ -72,20 +77,22 @@ def header_text(item: str, *_: object) -> str:
     return item
 
 
-def keys_in_file(_ctx: click.Context, _param: click.Parameter, path: Path | None) -> list[str]:
-    if path is None:
-        return []
-    try:
-        lines = [line.strip() for line in path.read_text("utf-8-sig").splitlines()]
-    except UnicodeError:
-        raise click.BadParameter("the file is not UTF-8 text") from None
-    except OSError as error:
-        raise click.BadParameter(f"the file cannot be read: {error.strerror}") from None
-    if "\0" in "".join(lines):
-        raise click.BadParameter("the file is not UTF-8 text")
-    if not (keys := [header_text(line) for line in lines if line and not line.startswith("#")]):
-        raise click.BadParameter("the file has no key")
-    return keys
+def unicode_text(_ctx: click.Context, _param: click.Parameter, text: str | None) -> str | None:
+    if text and text != text.encode(errors="replace").decode():
+        raise click.BadParameter("it is not UTF-8 text")
+    return text
+
+
+def sequence_breakers(given: tuple[str, ...], escapes: bool) -> tuple[str, ...] | None:
+    """As in llama-server, `none` drops those before it."""
+    kept = tuple(takewhile(lambda text: text != "none", reversed(given)))[::-1]
+    if escapes:
+        kept = tuple(_ESCAPE.sub(lambda m: codecs.decode(m[0], "unicode_escape"), t) for t in kept)
+    if not all(kept) or "\0" in "".join(kept) or len(kept) > _MOST_BREAKERS:
+        raise click.UsageError(
+            f"--dry-sequence-breaker takes up to {_MOST_BREAKERS} texts, none empty or with a NUL"
+        )
+    return kept if given else None
 
 
 def json_object(_ctx: click.Context, _param: click.Parameter, text: str | None) -> dict[str, Any]:

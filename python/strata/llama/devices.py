@@ -30,6 +30,9 @@ class Gpu:
     is_integrated: bool
     free_bytes: int
     total_bytes: int
+    # It reads pinned RAM at the speed of its link, and borrows the weights there for a long batch.
+    uploads: bool = False
+    can_map: bool = True
 
     @property
     def shares_ram(self) -> bool:
@@ -98,6 +101,8 @@ def _describe(handle: int) -> Gpu | None:
         is_integrated=properties.type == _INTEGRATED,
         free_bytes=properties.memory_free,
         total_bytes=properties.memory_total,
+        uploads=properties.has_host_buffer and properties.type == _DISCRETE,
+        can_map=properties.can_map,
     )
 
 

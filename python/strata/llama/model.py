@@ -12,7 +12,8 @@ from strata.request import Sampling
 from strata.settings import Settings
 from strata.tokens import Tokens
 
-DEFAULT_CONTEXT_LIMIT = 65536
+# Without fitting, nothing has checked that more would fit.
+_UNFITTED_TOKENS = 65536
 
 
 class MemoryKind(Enum):
@@ -32,7 +33,9 @@ class Model:
         self.chat_template = weights.metadata(
             "tokenizer.chat_template.tool_use"
         ) or weights.metadata("tokenizer.chat_template")
-        self.context_tokens = settings.ctx_size or default_context(weights)
+        self.context_tokens = settings.ctx_size or min(
+            weights.trained_tokens or _UNFITTED_TOKENS, _UNFITTED_TOKENS
+        )
         self.memory_kind = _memory_kind(weights)
         self.fingerprint = fingerprint([*files_of(settings.model), *(p for p, _ in settings.lora)])
         self._recommended = recommended_options(weights.metadata)
@@ -41,7 +44,10 @@ class Model:
         return chain_options(sampling, self._recommended, self.context_tokens)
 
     def sampler(self, sampling: Sampling, prompt: Tokens) -> Sampler:
-        biases = sampling.logit_bias | dict.fromkeys(self.vocabulary.suppressed_tokens, BAN_BIAS)
+        banned = [*self.vocabulary.suppressed_tokens]
+        if sampling.ignore_eos:
+            banned += self.vocabulary.end_tokens
+        biases = sampling.logit_bias | dict.fromkeys(banned, BAN_BIAS)
         return Sampler(self.vocabulary.tokenizer, self.sampling_options(sampling), biases, prompt)
 
     def close(self) -> None:
@@ -55,7 +61,3 @@ def _memory_kind(weights: Weights) -> MemoryKind:
     if weights.is_hybrid:
         return MemoryKind.HYBRID
     return MemoryKind.SLIDING if weights.window_tokens else MemoryKind.ATTENTION
-
-
-def default_context(weights: Weights) -> int:
-    return min(weights.trained_tokens or DEFAULT_CONTEXT_LIMIT, DEFAULT_CONTEXT_LIMIT)

@@ -9,6 +9,8 @@ from strata.llama.devices import HOST, Gpu
 from strata.settings import MIB
 
 _BUFFER = re.compile(r": (\S+) (.+) buffer size = ([\d.]+) MiB")
+_EXPERT_CACHE = re.compile(r": (\S+) (MoE cache) size = ([\d.]+) MiB")
+_LAZY = re.compile(r"\(size = (\d+) MiB\) lazy read enabled")
 _STATE_LAYER = re.compile(r"layer (\d+): dev = ")
 _STATE_SIZE = re.compile(r": size = ([\d.]+) MiB \( ?\d+ cells")
 
@@ -33,9 +35,10 @@ class Usage:
 
 def usage_by_device(lines: Iterable[str], gpus: Sequence[Gpu]) -> dict[str, Usage]:
     usage: defaultdict[str, Usage] = defaultdict(Usage)
-    for buffer, purpose, mib in (found.groups() for found in map(_BUFFER.search, lines) if found):
+    matches = (_BUFFER.search(line) or _EXPERT_CACHE.search(line) for line in lines)
+    for buffer, purpose, mib in (found.groups() for found in matches if found):
         device, size = usage[_device_of(buffer, gpus)], round(float(mib) * MIB)
-        if purpose in ("model", "LoRA"):
+        if purpose in ("model", "LoRA", "MoE cache"):
             device.weights_bytes += size
         elif purpose in ("KV", "RS") or purpose.endswith("state"):
             device.state_bytes += size
@@ -44,9 +47,12 @@ def usage_by_device(lines: Iterable[str], gpus: Sequence[Gpu]) -> dict[str, Usag
     return dict(usage)
 
 
-def mapped_bytes(lines: Iterable[str]) -> int:
+def mapped_bytes(lines: Sequence[str]) -> int:
+    """Without the tables of which llama.cpp reads only the rows that it needs."""
     found = filter(None, map(_BUFFER.search, lines))
-    return round(MIB * sum(float(one[3]) for one in found if one[1] == f"{HOST}_Mapped"))
+    mapped = sum(float(one[3]) for one in found if one[1] == f"{HOST}_Mapped")
+    lazy = sum(int(one[1]) for one in map(_LAZY.search, lines) if one)
+    return round(MIB * max(mapped - lazy, 0))
 
 
 def state_by_layer(lines: Iterable[str]) -> Counter[int]:

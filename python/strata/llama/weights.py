@@ -9,6 +9,7 @@ import llama_cpp
 
 from strata.errors import StartupError
 from strata.llama import ggml
+from strata.llama.amx import avoid_faulty_amx
 from strata.llama.binding import freer, load_model, metadata_overrides
 from strata.llama.devices import HOST, Gpu, all_gpus, chosen_gpus, named
 from strata.llama.files import read_header
@@ -35,6 +36,8 @@ class Weights:
 
     def __init__(self, settings: Settings, *, dry_run: bool = False) -> None:
         self.is_dry_run, self.gpus = dry_run, chosen_gpus(settings)
+        if settings.repack:
+            avoid_faulty_amx()
         params = self._params(settings)
         model, self.log_lines = load_model(settings.model, params, quiet=dry_run)
         self.handle = model
@@ -58,6 +61,8 @@ class Weights:
         wanted = self.layers if params.n_gpu_layers < 0 else min(params.n_gpu_layers, self.layers)
         self.gpu_layers = wanted if self.gpus else 0
         self.is_all_on_gpu = self.gpu_layers == self.layers and not self._host_rules
+        self.has_experts = self.metadata(f"{self.architecture}.expert_count") not in (None, "0")
+        self.can_cache_experts = bool(self.has_experts and self.gpu_layers and self._host_rules)
         self.adapters = [] if dry_run else [(self._adapter(p), s) for p, s in settings.lora]
 
     def metadata(self, key: str) -> str | None:
@@ -77,7 +82,9 @@ class Weights:
         params.main_gpu = 0 if settings.split_mode == "none" else settings.main_gpu
         params.load_mode = _LOAD_MODES["none" if self.is_dry_run else settings.load_mode]
         params.load_mtp = settings.spec_draft_model == settings.model
-        params.use_extra_bufts = settings.repack
+        # The experts' cache cannot read repacked weights. Beside a GPU that uploads, none are.
+        hides_experts = settings.moe_cache_mib and not all(gpu.uploads for gpu in self.gpus)
+        params.use_extra_bufts = settings.repack and not hides_experts
         # Each list ends with an empty entry.
         self._devices = (ctypes.c_void_p * (len(self.gpus) + 1))(*(g.handle for g in self.gpus))
         params.devices = ctypes.addressof(self._devices)

@@ -4,10 +4,13 @@ from strata.engine.state.memory import SEGMENT_TOKENS, needs_shadows
 from strata.errors import StartupError
 from strata.llama.context import CACHE_TYPES, MAX_SEQUENCES, ContextOptions
 from strata.llama.weights import Weights
-from strata.settings import HEAD_TOKENS, Settings
+from strata.settings import HEAD_TOKENS, MIB, Settings
 from strata.system.machine import available_cores
 
 MIN_CONTEXT_TOKENS = 32
+# A batch of several pieces lets GPUs that share the layers work at the same time.
+_GPU_BATCH_TOKENS = 2048
+_CPU_BATCH_TOKENS = _PIECE_TOKENS = 512
 # Without flash attention, the scores of a longer piece outgrow a CPU's caches.
 _CPU_PIECE_TOKENS = 256
 # Copying a range of a sequence aborts the process on these, so no check can find them out.
@@ -34,6 +37,15 @@ def head_tokens(settings: Settings) -> int:
     return most if settings.spec_type == "draft-mtp" else min(most, HEAD_TOKENS)
 
 
+def batch_tokens(settings: Settings, on_gpu: bool) -> int:
+    usual = _GPU_BATCH_TOKENS if on_gpu else _CPU_BATCH_TOKENS
+    return settings.batch_size or max(usual, settings.ubatch_size or 0)
+
+
+def is_quantised(cache_type: str) -> bool:
+    return cache_type.startswith(("q", "iq"))
+
+
 def context_options(weights: Weights, settings: Settings, context_tokens: int) -> ContextOptions:
     if context_tokens < MIN_CONTEXT_TOKENS:
         raise StartupError(f"--ctx-size must be at least {MIN_CONTEXT_TOKENS}")
@@ -54,17 +66,17 @@ def context_options(weights: Weights, settings: Settings, context_tokens: int) -
     cells = context_tokens + SEGMENT_TOKENS
     if cells >= 2**31:
         raise StartupError(f"--ctx-size {context_tokens} is more than llama.cpp can hold")
-    flash_attention, piece_tokens = _flash_attention(weights, settings), settings.ubatch_size
-    if piece_tokens is None and flash_attention == "off" and not weights.gpu_layers:
-        piece_tokens = _CPU_PIECE_TOKENS
+    flash_attention = _flash_attention(weights, settings)
+    is_plain_cpu = flash_attention == "off" and not weights.gpu_layers
+    piece_tokens = settings.ubatch_size or (_CPU_PIECE_TOKENS if is_plain_cpu else _PIECE_TOKENS)
     threads = settings.threads or available_cores()
     return ContextOptions(
         cells=cells,
         sequences=sequences,
-        batch_tokens=max(min(settings.batch_size, cells), sequences),
+        batch_tokens=max(min(batch_tokens(settings, bool(weights.gpu_layers)), cells), sequences),
         threads=threads,
         batch_threads=settings.threads_batch,
-        piece_tokens=piece_tokens and max(piece_tokens, sequences),
+        piece_tokens=max(piece_tokens, sequences),
         extra_rows=draft_tokens,
         rollback_tokens=rollback_tokens,
         shadows=shadows,
@@ -72,14 +84,20 @@ def context_options(weights: Weights, settings: Settings, context_tokens: int) -
         cache_type_k=settings.cache_type_k,
         cache_type_v=settings.cache_type_v,
         kv_offload=settings.kv_offload,
+        expert_cache_bytes=(settings.moe_cache_mib or 0) * MIB * weights.can_cache_experts,
+        expert_cache_cpu_share=settings.moe_cache_cpu_share,
         rope=settings.rope,
     )
 
 
 def _flash_attention(weights: Weights, settings: Settings) -> str:
-    quantised = settings.cache_type_v not in ("f32", "f16", "bf16")
-    if quantised and settings.flash_attn == "off":
+    """Where llama.cpp would turn it on without its usual line in the log, this asks for it."""
+    needs_it = settings.cache_type_v not in ("f32", "f16", "bf16")
+    if needs_it and settings.flash_attn == "off":
         raise StartupError(f"--cache-type-v {settings.cache_type_v} needs flash attention")
-    if settings.flash_attn != "auto" or weights.gpu_layers:
+    if settings.flash_attn != "auto":
         return settings.flash_attn
-    return "on" if quantised else "off"
+    if not weights.gpu_layers:
+        return "on" if needs_it else "off"
+    is_forced = is_quantised(settings.cache_type_v) or settings.split_mode == "tensor"
+    return "on" if is_forced else "auto"

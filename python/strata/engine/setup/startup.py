@@ -9,6 +9,7 @@ from strata.engine.setup.head_file import open_head
 from strata.engine.setup.options import (
     context_options,
     head_tokens,
+    is_quantised,
     known_fault_with_drafts,
     known_fault_with_segments,
 )
@@ -99,10 +100,13 @@ def state_fingerprint(model: Model, memory: Memory, settings: Settings) -> bytes
     # LongRoPE rotates keys differently once the context exceeds the original one.
     key = f"{model.weights.architecture}.rope.scaling.original_context_length"
     original = str(settings.rope.yarn_orig_ctx or model.weights.metadata(key))
+    # Stored state has this under "off". It cannot be mistaken, since those values need it on.
+    is_implied = settings.flash_attn == "auto" and is_quantised(options.cache_type_v)
+    attention = "off" if is_implied and model.weights.gpu_layers else memory.context.flash_attention
     parts: tuple[object, ...] = (
         model.fingerprint,
         binding.build(),
-        memory.context.flash_attention,
+        attention,
         options.cache_type_k,
         options.cache_type_v,
         memory.layout.name,

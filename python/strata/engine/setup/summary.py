@@ -30,7 +30,7 @@ def advice(model: Model, settings: Settings) -> Iterator[str]:
     """`settings` are the user's own, before fitting."""
     tokens, trained = model.context_tokens, model.weights.trained_tokens
     if settings.ctx_size is None and tokens < trained:
-        yield f"the context is {tokens:,} tokens of the model's {trained:,}; -c {trained} gives all"
+        yield f"the context is {tokens:,} tokens of the model's {trained:,}; -c sets another"
     if 0 < trained < tokens and settings.rope == Rope():
         yield f"the context of {tokens:,} tokens is more than the model's {trained:,}"
     wants_gpu = settings.n_gpu_layers != 0 and settings.device != ("none",)

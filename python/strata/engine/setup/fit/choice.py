@@ -1,7 +1,7 @@
 """The choice itself: a pure function of a model's shape, the free memory and the user's flags.
 
 What is given up first:
-1. Context, down to the floor, if everything then fits on the GPUs.
+1. Context, down to what is ample.
 2. Experts go to RAM, from the first layer on. Few of them are read for a token.
 3. Context, down to the floor.
 4. Whole layers go to RAM.
@@ -9,16 +9,34 @@ What is given up first:
 6. The weights in RAM are paged in from their file.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 
-from strata.engine.setup.fit.shape import NeededMemory, Placement, Shape, estimate, in_proportion
-from strata.errors import StartupError
+from strata.engine.setup.fit.shape import (
+    NeededMemory,
+    Placement,
+    Shape,
+    cache_shares,
+    estimate,
+    in_proportion,
+)
 from strata.llama.devices import HOST
 from strata.llama.usage import Usage
 from strata.settings import MIB
 
 STEP_TOKENS = 4096
+AMPLE_TOKENS = 65536
+# Below this, Claude Code compacts from its first turn.
+FLOOR_TOKENS = 49152
+# These three are judged from how llama.cpp's cache of experts works, and were not measured.
+# It adds a lookup to every layer, which a few layers on the CPU do not outweigh.
+_LEAST_MOVED_SHARE = 1 / 4
+# A miss is an upload, which is slower than the CPU, so most must be hits.
+_LEAST_CACHED_SHARE = 1 / 8
+# All experts are then pinned, and the system cannot take that RAM back.
+_MOST_PINNED_SHARE = 3 / 4
 
 
 @dataclass(frozen=True)
@@ -30,17 +48,28 @@ class FreeMemory:
     swap_bytes: int = 0
     # GPUs whose memory is the host's.
     sharing: frozenset[str] = frozenset()
+    # They all fetch weights from RAM over a link of their own.
+    uploads: bool = False
 
 
 @dataclass(frozen=True)
 class Requested:
     """None leaves the choice open."""
 
-    floor_tokens: int = 32768
+    ample_tokens: int = AMPLE_TOKENS
+    floor_tokens: int = FLOOR_TOKENS
     gpu_layers: int | None = None
     host_expert_layers: int | None = None
+    expert_cache_bytes: int | None = 0
     shares: Sequence[float] | None = None
     may_page: bool = True
+
+
+class Shortage(IntEnum):
+    NONE = 0
+    # The weights in RAM are paged in from their file.
+    PAGES = 1
+    RAM = 2
 
 
 @dataclass(frozen=True)
@@ -50,31 +79,33 @@ class Fit:
     usage: Mapping[str, Usage]
     # What the user's own flags ask of a GPU may be more than it has.
     overfills_gpu: bool = False
-    pages_weights: bool = False
+    shortage: Shortage = Shortage.NONE
+
+    @property
+    def trouble(self) -> tuple[Shortage, bool]:
+        return self.shortage, self.overfills_gpu
 
 
 def fit(shape: Shape, free_memory: FreeMemory, requested: Requested) -> Fit:
-    """The context is between the shape's shortest and longest. Raises if nothing can run."""
-    least, most = shape.shortest.context_tokens, shape.longest.context_tokens
-    floor = min(max(requested.floor_tokens, least), most)
-    lengths = {floor, most, *range(least, most, STEP_TOKENS)}
+    least = shape.least_tokens
+    ample, floor = (
+        min(max(tokens, least), shape.most_tokens)
+        for tokens in (requested.ample_tokens, requested.floor_tokens)
+    )
+    retreats = list(_retreats(shape, free_memory, requested))
+    if longer := _longest(shape, free_memory, requested, ample, retreats[:1]):
+        return longer
     fits = [
-        _best_for_gpus(shape, shape.needed(tokens), free_memory, requested) for tokens in lengths
+        _best_for_gpus(shape, tokens, free_memory, requested, retreats)
+        for tokens in {floor, ample, *range(least, ample, STEP_TOKENS)}
     ]
-
-    def loss(one: Fit) -> tuple[int, ...]:
-        placement, tokens = one.placement, one.context_tokens
-        if one.overfills_gpu:
-            # The least may still fit within the margin.
-            return 1, tokens
-        shortfall = max(floor - tokens, 0)
-        has_moved = placement.host_expert_layers > 0
-        return 0, shortfall, -placement.gpu_layers, has_moved, -tokens
-
-    fits.sort(key=loss)
+    # If all overfill a GPU, the shortest may still fit within the margin.
+    fits.sort(
+        key=lambda one: (1, one.context_tokens) if one.overfills_gpu else loss(one, requested)
+    )
     for one in fits:
-        if sum(_in_ram(one, free_memory)) <= free_memory.host_bytes:
-            return one
+        if sum(in_ram(one, free_memory)) <= free_memory.host_bytes:
+            return _with_expert_cache(one, shape, free_memory, requested) or one
     # RAM that a longer context takes would be read from the disk for every token.
     paged = [one for one in fits if one.context_tokens <= floor]
     for spare_bytes in (
@@ -83,40 +114,24 @@ def fit(shape: Shape, free_memory: FreeMemory, requested: Requested) -> Fit:
         free_memory.host_bytes + free_memory.swap_bytes,
     ):
         for one in paged:
-            weights_bytes, other_bytes = _in_ram(one, free_memory)
+            weights_bytes, other_bytes = in_ram(one, free_memory)
             if other_bytes + weights_bytes * (not requested.may_page) <= spare_bytes:
-                return Fit(one.context_tokens, one.placement, one.usage, one.overfills_gpu, True)
-    smallest = min(fits, key=lambda one: one.context_tokens)
-    raise StartupError(
-        f"the model does not fit: {shortage(smallest, free_memory)}; --fit off tries all the same"
-    )
+                return replace(one, shortage=Shortage.PAGES)
+    return replace(min(fits, key=lambda one: one.context_tokens), shortage=Shortage.RAM)
 
 
-def is_worse(one: Fit, other: Fit, floor_tokens: int) -> bool:
-    """Whether it gives up more than context above the floor."""
+def loss(one: Fit, requested: Requested) -> tuple[int, ...]:
+    """The lower the better. Context beyond what is ample does not count, nor how many experts."""
     return (
-        one.overfills_gpu > other.overfills_gpu
-        or one.pages_weights > other.pages_weights
-        or one.context_tokens < min(other.context_tokens, floor_tokens)
-        or one.placement.gpu_layers < other.placement.gpu_layers
-        or one.placement.host_expert_layers > other.placement.host_expert_layers
+        one.overfills_gpu,
+        -min(one.context_tokens, requested.floor_tokens),
+        -one.placement.gpu_layers,
+        -min(one.context_tokens, requested.ample_tokens),
+        one.placement.host_expert_layers > 0,
     )
 
 
-def shortage(one: Fit, free_memory: FreeMemory) -> str:
-    free = {**free_memory.gpu_bytes, HOST: free_memory.host_bytes}
-    needed = {name: usage.total_bytes for name, usage in one.usage.items()}
-    needed[HOST] = sum(_in_ram(one, free_memory))
-    parts = (
-        f"{needed[name] / MIB:,.0f} MiB of {'RAM' if name == HOST else name} "
-        f"({max(size, 0) / MIB:,.0f} MiB are free)"
-        for name, size in free.items()
-        if needed.get(name)
-    )
-    return f"with a context of {one.context_tokens:,} tokens it needs {' and '.join(parts)}"
-
-
-def _in_ram(one: Fit, free_memory: FreeMemory) -> tuple[int, int]:
+def in_ram(one: Fit, free_memory: FreeMemory) -> tuple[int, int]:
     """The bytes of weights, and those of all else."""
     parts = [
         usage for name, usage in one.usage.items() if name == HOST or name in free_memory.sharing
@@ -125,20 +140,77 @@ def _in_ram(one: Fit, free_memory: FreeMemory) -> tuple[int, int]:
     return weights_bytes, sum(usage.total_bytes for usage in parts) - weights_bytes
 
 
+def _longest(
+    shape: Shape,
+    free_memory: FreeMemory,
+    requested: Requested,
+    ample: int,
+    retreats: Sequence[tuple[int, int]],
+) -> Fit | None:
+    """With more than ample context. It leaves as much RAM as it takes, for saved state."""
+
+    def placed(tokens: int) -> Fit:
+        return _best_for_gpus(shape, tokens, free_memory, requested, retreats)
+
+    def is_too_long(tokens: int) -> bool:
+        weights_bytes, other_bytes = in_ram(one := placed(tokens), free_memory)
+        return one.overfills_gpu or weights_bytes + 2 * other_bytes > free_memory.host_bytes
+
+    most = shape.most_tokens
+    lengths = [*range(ample + STEP_TOKENS, most, STEP_TOKENS), most]
+    count = bisect_left(lengths, True, key=is_too_long)
+    return placed(lengths[count - 1]) if count else None
+
+
+def _with_expert_cache(
+    one: Fit, shape: Shape, free_memory: FreeMemory, requested: Requested
+) -> Fit | None:
+    """All experts in RAM, and the room that some had on the GPUs for whichever are in use."""
+    sizes = [layer.expert_bytes for layer in shape.layers]
+    moved_bytes = sum(sizes[: one.placement.host_expert_layers])
+    if requested.expert_cache_bytes is not None or moved_bytes <= _LEAST_MOVED_SHARE * sum(sizes):
+        return None
+    tokens, everything = one.context_tokens, [(len(sizes), len(sizes) - 1)]
+    bare = _best_for_gpus(shape, tokens, free_memory, requested, everything)
+    room = min(
+        (free_memory.gpu_bytes[name] - bare.usage[name].total_bytes) / share
+        for name, share in cache_shares(shape, bare.placement).items()
+    )
+    is_short = sum(in_ram(bare, free_memory)) > _MOST_PINNED_SHARE * free_memory.host_bytes
+    if is_short or one.placement.gpu_layers < len(sizes) or room < _LEAST_CACHED_SHARE * sum(sizes):
+        return None
+    placement = replace(bare.placement, expert_cache_bytes=int(room) // MIB * MIB)
+    return Fit(tokens, placement, estimate(shape, shape.needed(tokens), placement))
+
+
 def _best_for_gpus(
-    shape: Shape, needed: NeededMemory, free_memory: FreeMemory, requested: Requested
+    shape: Shape,
+    tokens: int,
+    free_memory: FreeMemory,
+    requested: Requested,
+    retreats: Sequence[tuple[int, int]],
 ) -> Fit:
-    for gpu_layers, host_expert_layers in _retreats(shape, free_memory, requested):
-        for counts in _splits(
-            shape, needed, free_memory, requested, gpu_layers, host_expert_layers
-        ):
+    needed = shape.needed(tokens)
+
+    def placed(retreat: tuple[int, int]) -> Fit:
+        gpu_layers, host_expert_layers = retreat
+        has_cache = gpu_layers and (host_expert_layers or shape.pins_experts)
+        cache_bytes = (requested.expert_cache_bytes or 0) if has_cache else 0
+        for counts in _splits(shape, needed, free_memory, requested, *retreat):
             split = dict(zip(free_memory.gpu_bytes, counts, strict=True))
-            placement = Placement(split, host_expert_layers)
+            placement = Placement(split, host_expert_layers, cache_bytes)
             usage = estimate(shape, needed, placement)
             free = free_memory.gpu_bytes.items()
             if all(usage[name].total_bytes <= size for name, size in free if name in usage):
-                return Fit(needed.context_tokens, placement, usage)
-    return Fit(needed.context_tokens, placement, usage, overfills_gpu=True)
+                return Fit(tokens, placement, usage)
+        return Fit(tokens, placement, usage, overfills_gpu=True)
+
+    # It has no cache of experts, so it may take less than the next.
+    if not (first := placed(retreats[0])).overfills_gpu:
+        return first
+    last = len(retreats) - 1
+    index = bisect_left(retreats, True, hi=last, key=lambda one: not placed(one).overfills_gpu)
+    return placed(retreats[index])
 
 
 def _retreats(

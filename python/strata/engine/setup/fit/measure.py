@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from strata.engine.setup.fit.shape import Layer, NeededMemory, Shape
 from strata.engine.setup.head_file import open_head
@@ -18,12 +19,19 @@ from strata.settings import Settings
 
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 _INPUT = re.compile(r"_embd\.weight$|^token_types")
+# llama.cpp leaves this table in its file if it is larger, and reads only the rows that it needs.
+_LAZY, _LAZY_BYTES = "per_layer_token_embd.weight", 4 * 2**30
+# Sliding windows stop growing below the first. A dry run's cells take RAM, so the last bounds it.
+_MEASURED_TOKENS = (32768, 2**20)
 
 
-def measure(weights: Weights, settings: Settings, shortest: int, longest: int) -> Shape:
+def measure(weights: Weights, settings: Settings, least: int, most: int) -> Shape:
     """`weights` is a dry run."""
     sizes = tensor_sizes(settings.model)
-    rules = tensor_rules(settings)
+    can_map = "mmap" in settings.load_mode or all(gpu.can_map for gpu in weights.gpus)
+    if can_map and sizes.get(_LAZY, 0) > _LAZY_BYTES:
+        del sizes[_LAZY]
+    rules, pins_experts = tensor_rules(settings), False
     tensors: defaultdict[int, dict[str, int]] = defaultdict(dict)
     pinned: Counter[str] = Counter()
     output = weights.layers - 1
@@ -36,6 +44,7 @@ def measure(weights: Weights, settings: Settings, shortest: int, longest: int) -
             continue
         if ruled := [gpu for pattern, gpu in rules if re.search(pattern, name)]:
             pinned[ruled[0].name if ruled[0] else HOST] += size
+            pins_experts |= not ruled[0] and bool(re.search(EXPERTS, name))
         elif _INPUT.search(name):
             pinned[HOST] += size
         else:
@@ -51,13 +60,19 @@ def measure(weights: Weights, settings: Settings, shortest: int, longest: int) -
         with suppress(StartupError), closing(Projector(weights, settings)) as projector:
             device, usage = projector.usage()
             pinned[device] += usage.total_bytes
-    needs = {tokens: _needed(weights, settings, tokens) for tokens in {shortest, longest}}
+    bend, limit = _MEASURED_TOKENS
+    lengths = {min(least, limit), min(most, limit)}
+    if least < bend < most or most > limit:
+        lengths.add(bend)
+    without_cache = replace(settings, moe_cache_mib=0)
     return Shape(
         tuple(_layer(tensors[index]) for index in range(weights.layers)),
         pinned,
-        needs[shortest],
-        needs[longest],
+        tuple(_needed(weights, without_cache, tokens) for tokens in sorted(lengths)),
+        least,
+        most,
         state_is_on_host=not settings.kv_offload,
+        pins_experts=pins_experts,
     )
 
 

@@ -1,6 +1,6 @@
 """A model as fitting sees it, and what a placement of it takes on each device."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -34,12 +34,19 @@ class Shape:
     layers: tuple[Layer, ...]
     # Weights that stay on a device whatever is chosen, such as the input's embeddings.
     pinned_bytes: Mapping[str, int]
-    shortest: NeededMemory
-    longest: NeededMemory
+    # By rising length. Memory is taken to grow evenly between them, and beyond the last.
+    measured: tuple[NeededMemory, ...]
+    # The contexts to choose from.
+    least_tokens: int
+    most_tokens: int
     state_is_on_host: bool = False
+    # `--override-tensor` keeps some in RAM.
+    pins_experts: bool = False
 
     def needed(self, context_tokens: int) -> NeededMemory:
-        low, high = self.shortest, self.longest
+        lengths = [one.context_tokens for one in self.measured]
+        index = min(bisect_left(lengths, context_tokens), len(lengths) - 1)
+        low, high = self.measured[max(index - 1, 0)], self.measured[index]
         span = max(high.context_tokens - low.context_tokens, 1)
 
         def between(least: int, most: int) -> int:
@@ -64,6 +71,7 @@ class Placement:
     # How many layers each GPU takes.
     split: Mapping[str, int]
     host_expert_layers: int = 0
+    expert_cache_bytes: int = 0
 
     @property
     def gpu_layers(self) -> int:
@@ -81,8 +89,7 @@ def estimate(shape: Shape, needed: NeededMemory, placement: Placement) -> dict[s
     usage: defaultdict[str, Usage] = defaultdict(Usage)
     for name, size in shape.pinned_bytes.items():
         usage[name if placement.gpu_layers else HOST].weights_bytes += size
-    owners = [name for name, count in placement.split.items() for _ in range(count)]
-    owners = [HOST] * (len(shape.layers) - len(owners)) + owners
+    owners = _owners(shape, placement)
     for index, (layer, owner) in enumerate(zip(shape.layers, owners, strict=True)):
         experts_owner = HOST if index < placement.host_expert_layers else owner
         usage[owner].weights_bytes += layer.weights_bytes
@@ -91,5 +98,20 @@ def estimate(shape: Shape, needed: NeededMemory, placement: Placement) -> dict[s
     for name, count in placement.split.items():
         if count:
             usage[name].compute_bytes = needed.gpu_compute_bytes
+    for name, share in cache_shares(shape, placement).items():
+        usage[name].weights_bytes += int(placement.expert_cache_bytes * share)
     usage[HOST].compute_bytes = needed.host_compute_bytes
     return dict(usage)
+
+
+def cache_shares(shape: Shape, placement: Placement) -> dict[str, float]:
+    """The GPUs whose layers have experts in RAM share the cache as they do the layers."""
+    owners = _owners(shape, placement)
+    sharing = set(owners[: placement.host_expert_layers or None]) - {HOST}
+    total = sum(placement.split[name] for name in sharing)
+    return {name: placement.split[name] / total for name in sharing}
+
+
+def _owners(shape: Shape, placement: Placement) -> list[str]:
+    owners = [name for name, count in placement.split.items() for _ in range(count)]
+    return [HOST] * (len(shape.layers) - len(owners)) + owners
