@@ -192,15 +192,17 @@ def test_restart_and_load_8000_tokens_of_4_kib(benchmark, tmp_path):
 
     def restart():
         store = open_store()
-        restore = store.load(SCOPE, tokens, len(tokens))
+        restore, segments = store.restore(SCOPE, tokens), []
+        while not restore.is_done:
+            segments.append(restore.take(None))
         store.close()
-        return restore
+        return segments
 
     store, tokens = open_store(), text(0, 8000)
     for start in range(0, len(tokens), 400):
         store.add_segment(SCOPE, tokens[: start + 400], start, np.ones(400 * 4096, np.uint8))
     store.close()
-    assert len(benchmark(restart).segments) == 20
+    assert len(benchmark(restart)) == 20
 
 
 @pytest.mark.parametrize("length", [LENGTH, 10 * LENGTH])

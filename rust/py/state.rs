@@ -127,6 +127,10 @@ impl StateIndex {
         self.0.remove(item)
     }
 
+    fn cut(&mut self, scope: &[u8], tokens: Tokens) -> PyResult<(Vec<ItemId>, Option<ItemId>)> {
+        Ok(self.0.cut(scope, tokens.as_slice()?))
+    }
+
     fn touch(&mut self, item: ItemId) {
         self.0.touch(item);
     }
@@ -165,6 +169,10 @@ impl StateIndex {
 
     fn unsaved_and_next_to_go(&self, size_bytes: u64) -> Vec<ItemId> {
         self.0.unsaved_and_next_to_go(size_bytes)
+    }
+
+    fn unsaved_tokens(&self, item: ItemId) -> usize {
+        self.0.unsaved_tokens(item)
     }
 
     fn superseded(&self) -> Vec<ItemId> {

@@ -74,6 +74,37 @@ impl StateIndex {
         }
     }
 
+    /// Removes every path that begins with `tokens`. Returns what was removed, and the segment
+    /// that had both their last token and earlier ones, which now ends before it.
+    pub fn cut(&mut self, scope: &[u8], tokens: &[Token]) -> (Vec<ItemId>, Option<ItemId>) {
+        let reach = (self.trie.reach(scope, tokens)).filter(|reach| reach.matched == tokens.len());
+        let (Some(reach), Some((_, kept))) = (reach, tokens.split_last()) else {
+            return (Vec::new(), None);
+        };
+        let shortened =
+            (self.trie[reach.node].payload.segment).filter(|&id| self.start_of(id) < kept.len());
+        let doomed: Vec<ItemId> = (self.trie.subtree(reach.node).into_iter())
+            .map(|node| &self.trie[node].payload)
+            .flat_map(|slot| [slot.checkpoint, slot.segment])
+            .filter(|&id| id != shortened)
+            .flatten()
+            .collect();
+        let removed = doomed.into_iter().flat_map(|id| self.remove(id)).collect();
+        if let Some(id) = shortened {
+            let end = self.trie.insert(scope, kept);
+            let rest = self.trie.reach(scope, tokens).expect("it is still there");
+            for node in self.trie.subtree(rest.node).into_iter().rev() {
+                self.trie.remove_leaf(node);
+            }
+            self.items.update(id, |item| item.node = end);
+        }
+        // The last checkpoint that is left is the path's tip now.
+        if let Some(id) = self.find(scope, kept).checkpoint {
+            self.touch(id);
+        }
+        (removed, shortened)
+    }
+
     fn remove_checkpoint(&mut self, id: ItemId) {
         let node = self.items[id].node;
         self.trie[node].payload.checkpoint = None;

@@ -71,6 +71,22 @@ impl StateIndex {
         self.unsaved_among(next.filter(|&id| self.is_durable(id)))
     }
 
+    /// How many tokens up to the item's end a restart would lose.
+    pub fn unsaved_tokens(&self, id: ItemId) -> usize {
+        let Some(item) = self.items.get(id) else {
+            return 0;
+        };
+        let mut nodes = self.trie.ancestry(item.node).map(|node| &self.trie[node]);
+        let saved = nodes.find(|node| {
+            let restorer = match self.layout {
+                Layout::Segments => node.payload.segment,
+                _ => node.payload.checkpoint,
+            };
+            restorer.is_some_and(|id| !self.lacks_file(id))
+        });
+        self.end_of(id) - saved.map_or(0, |node| node.end())
+    }
+
     /// The checkpoints that have a file and no longer deserve one.
     pub fn superseded(&self) -> Vec<ItemId> {
         (self.items.queue(Budget::Checkpoints))

@@ -109,6 +109,25 @@ impl Scenario {
         self.model.retain(|id, _| !expected.contains(id));
     }
 
+    fn cut(&mut self) {
+        let tokens = self.some_tokens();
+        let (mut removed, mut shortened) = (BTreeSet::new(), None);
+        for (&id, item) in &mut self.model {
+            if tokens.is_empty() || !item.tokens.starts_with(&tokens) {
+                continue;
+            }
+            if (item.segment_start).is_some_and(|start| start < tokens.len() - 1) {
+                item.tokens.truncate(tokens.len() - 1);
+                shortened = Some(id);
+            } else {
+                removed.insert(id);
+            }
+        }
+        let (gone, shorter) = self.index.cut(SCOPE, &tokens);
+        self.model.retain(|id, _| !removed.contains(id));
+        assert_eq!((BTreeSet::from_iter(gone), shorter), (removed, shortened));
+    }
+
     /// The victim is what a scan would choose, and takes nothing else with it.
     fn evict(&mut self) {
         let tokens = self.some_tokens();
@@ -179,6 +198,7 @@ fn the_index_agrees_with_a_list_and_leaks_nothing() {
                 (0, Some(id)) => scenario.remove(id),
                 (1..=2, _) => scenario.evict(),
                 (3..=5, Some(id)) => scenario.index.mark(id, Kinds(1 << scenario.rng.u8(..7))),
+                (6, _) => scenario.cut(),
                 _ => scenario.add(),
             }
             scenario.check_queries();

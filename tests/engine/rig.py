@@ -15,8 +15,11 @@ from strata.settings import Settings
 from strata.tokens import Step
 from tests.support.assets import SMALL_TOKENS, scripted
 from tests.support.batches import entries_of
+from tests.support.sweeps import sweep
 
 MEMORIES = ("hybrid", "attention", "sliding", "recurrent", "lfm2")
+# For what depends little on the kind of memory: one with checkpoints, and one without.
+SOME_MEMORIES = sweep(("hybrid", "attention"), ("hybrid", "attention", "sliding"))
 # Rounding moves these models' logits by less, and wrong state by much more.
 ROUNDING = 0.03
 PATIENCE_SECONDS = 120

@@ -1,5 +1,6 @@
 """One job's size, its disk and its faults are its own."""
 
+import errno
 import threading
 
 import pytest
@@ -7,12 +8,10 @@ import pytest
 from strata.engine.state.checkpoints import CheckpointPolicy
 from strata.engine.state.memory import Memory
 from strata.errors import EngineError
-from strata.llama.context import Context
 from strata.store import Pin
 from strata.store.state.folder import StateFolder
-from tests.engine.rig import PATIENCE_SECONDS, Client, join, words
-
-MEMORIES = ("hybrid", "attention", "sliding")
+from tests.engine.rig import PATIENCE_SECONDS, SOME_MEMORIES, Client, join, words
+from tests.store.fakes import load
 
 
 def noting(events, name):
@@ -28,7 +27,7 @@ def noting(events, name):
     return Noting
 
 
-@pytest.mark.parametrize("memory", MEMORIES)
+@pytest.mark.parametrize("memory", SOME_MEMORIES)
 def test_what_fits_goes_first_and_the_large_job_loses_nothing_by_it(start, memory):
     rig, events = start(memory, ctx_size=512), []
     jobs = {"long": (20, 30), "large": (480, 2), "hello": (5, 2), "longer": (20, 60)}
@@ -68,7 +67,7 @@ def two_conversations(rig):
     return clients
 
 
-@pytest.mark.parametrize("memory", MEMORIES)
+@pytest.mark.parametrize("memory", SOME_MEMORIES)
 def test_a_restore_that_is_refused_once_loses_nothing(start, memory, monkeypatch):
     rig = start(memory)
     first, _ = two_conversations(rig)
@@ -82,11 +81,11 @@ def test_a_restore_that_is_refused_once_loses_nothing(start, memory, monkeypatch
     assert rig.ask(join(first.tokens, words(5, 5))).read == 5
 
 
-@pytest.mark.parametrize("memory", MEMORIES)
+@pytest.mark.parametrize("memory", SOME_MEMORIES)
 def test_state_that_is_refused_goes_alone(start, memory):
     rig = start(memory)
     spared, damaged = two_conversations(rig)
-    restore = rig.engine._store.load(damaged.job.scope, damaged.tokens, len(damaged.tokens))
+    restore = load(rig.engine._store, damaged.tokens, scope=damaged.job.scope)
     restore.segments[-1].blob[:16] = 255
     again = rig.ask(join(damaged.tokens, words(5, 5)))
     assert 100 <= again.reuse.cached_tokens < len(damaged.tokens)
@@ -94,21 +93,27 @@ def test_state_that_is_refused_goes_alone(start, memory):
     rig.assert_exact(again)
 
 
-@pytest.mark.parametrize("memory", MEMORIES)
-def test_a_move_that_fails_costs_one_job_a_read(start, memory, monkeypatch):
-    rig, failures = start(memory), []
+@pytest.mark.parametrize("memory", SOME_MEMORIES)
+@pytest.mark.parametrize("error", [OSError(errno.EMFILE, "Too many open files"), MemoryError()])
+def test_files_that_cannot_be_read_now_cost_one_prefill_and_stay(
+    start, memory, error, tmp_path, monkeypatch
+):
+    def fail(*_arguments):
+        raise error
 
-    def fail(memory, sequence):
-        failures.append(Context.remove(memory.context, sequence))
-        raise EngineError("refused")
-
-    monkeypatch.setattr(Memory, "reload", fail)
-    with rig.together():
-        rig.submit(words(1000, 1), words(2, 9))
-        later = []
-        rig.at_batch(3, lambda: later.extend(rig.submit(words(50, s), words(9, 9)) for s in (2, 3)))
-    assert failures
-    rig.assert_exact(*later)
+    settings = {"cache_dir": tmp_path, "cache_disk_mib": 64}
+    before = start(memory, **settings)
+    first = before.ask(words(100, 1), words(2, 9))
+    before.engine.close()
+    rig, files = start(memory, **settings), set(tmp_path.rglob("*.state"))
+    with monkeypatch.context() as patch:
+        patch.setattr(StateFolder, "read", fail)
+        starved = rig.ask(join(first.tokens, words(5, 2)), save_state=False)
+    assert starved.reuse.cached_tokens == 0
+    assert set(tmp_path.rglob("*.state")) == files
+    later = rig.ask(join(first.tokens, words(5, 3)))
+    assert later.read == 5
+    rig.assert_exact(starved, later)
 
 
 def test_no_pin_outlives_a_fault(start, monkeypatch):

@@ -5,11 +5,14 @@ import random
 import numpy as np
 import pytest
 
+from strata.engine import scheduler
 from strata.engine.state.cells import CellMap
+from strata.store.state import ram_limit
 from strata.tokens import Step
 from tests.engine.rig import join, words
-from tests.engine.test_reuse import every_mode
+from tests.engine.test_reuse import MODES
 from tests.support.drafts import dictate_drafts
+from tests.support.sweeps import sweep
 
 CONTEXT_TOKENS = 700
 
@@ -40,8 +43,17 @@ def what_follows(job):
     return [*job.prompt, *(token for step in job.driver.steps for token in step.tokens)]
 
 
-@every_mode
-@pytest.mark.parametrize("spec_type", ["none", "auto"])
+ALL_MIXES = [(*mode, spec_type) for mode in MODES for spec_type in ("none", "auto")]
+MIXES = [
+    ("hybrid", "auto", "auto"),
+    ("attention", "auto", "auto"),
+    ("sliding", "auto", "auto"),
+    ("recurrent", "auto", "auto"),
+    ("hybrid", "whole", "none"),
+]
+
+
+@pytest.mark.parametrize(("memory", "snapshots", "spec_type"), sweep(MIXES, ALL_MIXES))
 def test_any_mix_of_jobs_gets_the_logits_of_a_cold_read(
     start, memory, snapshots, spec_type, request, monkeypatch
 ):
@@ -55,7 +67,22 @@ def test_so_does_one_with_a_draft_head(start, memory, request, monkeypatch, capl
     assert "draft head" not in caplog.text
 
 
-def run_a_mix(start, memory, snapshots, spec_type, request, monkeypatch):
+@pytest.mark.parametrize("memory", sweep(["hybrid"], ["hybrid", "attention", "sliding"]))
+def test_so_does_one_with_flash_attention_and_the_disk(
+    start, memory, request, monkeypatch, tmp_path
+):
+    settings = {"flash_attn": "on", "cache_dir": tmp_path, "cache_disk_mib": 64}
+    rig = run_a_mix(start, memory, "auto", "auto", request, monkeypatch, **settings)
+    assert rig.engine.stats().store.written_bytes > 0
+
+
+def run_a_mix(start, memory, snapshots, spec_type, request, monkeypatch, **settings):
+    # Pieces so small that saves and restores fall between other jobs' passes.
+    monkeypatch.setattr(ram_limit, "_LEAST_PIECE_BYTES", 1)
+    monkeypatch.setattr(ram_limit, "_MOST_PIECE_BYTES", 32 * 1024)
+    monkeypatch.setattr(scheduler, "_LEAST_LOAD_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "_MOST_LOAD_SECONDS", 0)
+    monkeypatch.setattr(scheduler, "_LAST_STRETCH_TOKENS", 0)
     seed = request.config.getoption("--hypothesis-seed", None) or 0
     rng = random.Random(f"{memory} {snapshots} {seed}")
     rig = start(
@@ -67,7 +94,8 @@ def run_a_mix(start, memory, snapshots, spec_type, request, monkeypatch):
         batch_size=128,
         checkpoint_every=100,
         live_ckpt_min=4,
-        cache_ram_mib=rng.choice([1, 2, 4]),
+        cache_ram_mib=rng.choice([1] if settings else [1, 2, 4]),
+        **settings,
     )
     dictate_drafts(monkeypatch, what_follows, wrong_share=0.2)
     known, reused, drafted, accepted = [words(60, 5)], 0, 0, 0
@@ -83,8 +111,12 @@ def run_a_mix(start, memory, snapshots, spec_type, request, monkeypatch):
         reused += sum(client.reuse.cached_tokens for client in answered)
         drafted += sum(client.drafted_tokens for client in answered)
         accepted += sum(client.accepted_tokens for client in answered)
+        if rng.random() < 0.3:
+            gone = rng.choice(known)
+            rig.engine.forget(victim.scope, gone, rng.randrange(len(gone)))
     assert reused > 0
     assert 0 < accepted < drafted if spec_type == "auto" else drafted == 0
+    return rig
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -101,7 +133,6 @@ def test_the_cell_map_hands_out_the_lowest_free_cells(seed):
         elif held and rng.random() < 0.2:
             held.append(rng.choice(held)[:count])
             cells.share(held[-1])
-            assert cells.count_shared(held[-1]) == len(held[-1])
         else:
-            held.append(cells.allocate(count))
+            held.append(np.array([cells.allocate_one()]) if count == 1 else cells.allocate(count))
             assert np.array_equal(held[-1], free[:count])

@@ -4,13 +4,13 @@ import time
 
 import pytest
 
-from strata.engine import engine
+from strata.engine import scheduler
 from strata.engine.admission import MAX_READ_AHEADS
-from tests.engine.rig import PATIENCE_SECONDS, join, words
+from tests.engine.rig import PATIENCE_SECONDS, SOME_MEMORIES, join, words
 
 HISTORY = words(500, 1)
 NEXT_TURN = join(HISTORY, words(20, 2))
-memories = pytest.mark.parametrize("memory", ["hybrid", "attention", "sliding"])
+memories = pytest.mark.parametrize("memory", SOME_MEMORIES)
 
 
 @memories
@@ -50,7 +50,7 @@ def test_it_resumes_after_another_conversation(start, memory):
 
 
 def test_it_leaves_the_model_free_for_a_tool_round(start, monkeypatch):
-    monkeypatch.setattr(engine, "TOOL_SECONDS", PATIENCE_SECONDS)
+    monkeypatch.setattr(scheduler, "TOOL_SECONDS", PATIENCE_SECONDS)
     rig = start()
     with rig.together():
         calling = rig.submit(words(20, 3))

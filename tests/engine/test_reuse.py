@@ -8,12 +8,16 @@ import pytest
 from strata.engine.state.memory import Memory
 from strata.tokens import Step
 from tests.engine.rig import MEMORIES, ROUNDING, join, words
+from tests.store.fakes import load
+from tests.support.sweeps import sweep
 
 SYSTEM = words(150, 1)
 MODES = [(memory, "auto") for memory in MEMORIES] + [
     (memory, "whole") for memory in ("hybrid", "attention", "sliding")
 ]
+MAIN_MODES = [("hybrid", "auto"), ("attention", "auto"), ("sliding", "auto"), ("hybrid", "whole")]
 every_mode = pytest.mark.parametrize(("memory", "snapshots"), MODES)
+main_modes = pytest.mark.parametrize(("memory", "snapshots"), sweep(MAIN_MODES, MODES))
 
 
 def chat(seed, tokens=40):
@@ -32,7 +36,7 @@ def test_conversations_that_take_turns_read_only_what_is_new(start, memory, snap
     rig.assert_exact(*clients)
 
 
-@every_mode
+@main_modes
 def test_an_edit_resumes_at_the_last_user_message(start, memory, snapshots):
     rig = start(memory, snapshots=snapshots)
     history = chat(2)
@@ -43,7 +47,7 @@ def test_an_edit_resumes_at_the_last_user_message(start, memory, snapshots):
     rig.assert_exact(edited)
 
 
-@every_mode
+@main_modes
 def test_a_retry_reads_nothing_or_one_token(start, memory, snapshots):
     rig = start(memory, snapshots=snapshots)
     first = rig.ask(chat(2), words(5, 8))
@@ -233,7 +237,7 @@ def test_state_that_llama_cpp_refuses_costs_only_a_read(start, memory):
     rig = start(memory)
     first = rig.ask(chat(2))
     rig.ask(words(20, 3))
-    restore = rig.engine._store.load(first.job.scope, first.tokens, 190)
+    restore = load(rig.engine._store, first.tokens[:190], scope=first.job.scope)
     (restore.segments[-1].blob if restore.segments else restore.checkpoint)[:16] = 255
     again = rig.ask(join(first.tokens, words(10, 4)))
     assert again.reuse.cached_tokens < 190

@@ -9,8 +9,16 @@ from strata.engine.scheduler import Scheduler
 from strata.engine.state.cache import StateCache
 from strata.engine.state.memory import Memory
 from strata.errors import EngineError, InvalidRequestError, OverloadedError
-from strata.llama.batch import Span
-from tests.engine.rig import MEMORIES, PATIENCE_SECONDS, ROUNDING, Client, cold_logits, join, words
+from tests.engine.rig import (
+    MEMORIES,
+    PATIENCE_SECONDS,
+    ROUNDING,
+    SOME_MEMORIES,
+    Client,
+    cold_logits,
+    join,
+    words,
+)
 
 MAIN_MEMORIES = ("hybrid", "attention", "sliding")
 
@@ -88,7 +96,7 @@ def test_a_follower_goes_on_alone_if_its_leader_is_cancelled(start):
     rig.assert_exact(follower)
 
 
-@pytest.mark.parametrize("memory", MAIN_MEMORIES)
+@pytest.mark.parametrize("memory", SOME_MEMORIES)
 def test_a_job_that_does_not_fit_waits(start, memory):
     rig = start(memory, ctx_size=512)
     with rig.together():
@@ -129,43 +137,53 @@ def test_windows_as_long_as_the_context_are_not_forked(start):
     rig.assert_exact(clients[-1])
 
 
-def reply_beside_a_neighbour(rig, monkeypatch, reload):
-    """The neighbour, and the error in each row of logits that the reply got after its move."""
-    moves, rows = [], []
-    monkeypatch.setattr(Memory, "reload", lambda *args: moves.append(reload(*args)))
+def reply_beside_a_neighbour(rig, **fields):
+    """The neighbour, the reply, and the error in each row of logits that it got in low cells."""
+    rows, replies = [], []
 
     class Watcher(Client):
         def advance(self, logits):
-            if moves:
+            if rig.engine._live._map.span < 100:
                 rows.append((self.tokens, logits.copy()))
             return super().advance(logits)
 
+    def reply():
+        replies.append(rig.submit(words(50, 2), words(8, 9), driver=Watcher, **fields))
+
     with rig.together():
         neighbour = rig.submit(words(1000, 1), words(2, 9))
-        rig.at_batch(3, lambda: rig.submit(words(50, 2), words(8, 9), driver=Watcher))
-    return neighbour, [abs(row - cold_logits(rig.memory, tokens)).max() for tokens, row in rows]
+        rig.at_batch(3, reply)
+    errors = [abs(row - cold_logits(rig.memory, tokens)).max() for tokens, row in rows]
+    return neighbour, replies[0], errors
 
 
 @pytest.mark.parametrize("memory", MAIN_MEMORIES)
-def test_a_reply_moves_to_low_cells_once_its_neighbour_has_ended(start, memory, monkeypatch):
+def test_a_reply_moves_to_low_cells_once_its_neighbour_has_ended(start, memory):
     rig = start(memory)
-    neighbour, errors = reply_beside_a_neighbour(rig, monkeypatch, Memory.reload)
+    neighbour, _, errors = reply_beside_a_neighbour(rig)
     assert len(errors) >= 4 and max(errors) < ROUNDING
-    assert rig.engine._live._map.span == 58
+    assert (rig.decoded, rig.engine._live._map.span) == (1002 + 58, 58)
     again = rig.ask(join(neighbour.tokens, words(5, 3)))
     assert (again.read, rig.engine._live._map.span) == (5, 1007)
     rig.assert_exact(again)
 
 
-@pytest.mark.parametrize("memory", MAIN_MEMORIES)
-def test_a_move_that_brings_other_state_shows_in_the_logits(start, memory, monkeypatch):
-    def with_other_tokens(memory, sequence):
-        length = memory.context.last_position(sequence) + 1
-        memory.context.remove(sequence)
-        memory.context.decode([Span(sequence, 0, words(length, 7), False)])
+def test_a_reply_whose_state_may_not_be_stored_stays_where_it_is(start):
+    rig = start("attention")
+    _, reply, errors = reply_beside_a_neighbour(rig, save_state=False)
+    assert (errors, rig.decoded) == ([], 1002 + 58)
+    rig.assert_exact(reply)
 
-    _, errors = reply_beside_a_neighbour(start(memory), monkeypatch, with_other_tokens)
-    assert max(errors) > ROUNDING
+
+def test_a_move_that_fails_costs_its_job_a_prefill(start, monkeypatch):
+    def refuse(*_arguments):
+        raise EngineError("refused")
+
+    rig = start()
+    monkeypatch.setattr(Memory, "restore", refuse)
+    _, reply, _ = reply_beside_a_neighbour(rig)
+    assert rig.decoded - (1002 + 58) == reply.lost_tokens > 0
+    rig.assert_exact(reply)
 
 
 @pytest.mark.parametrize("memory", [*MAIN_MEMORIES, "recurrent"])
@@ -284,8 +302,7 @@ def test_closing_ends_every_job_and_saves_what_was_read(start, tmp_path):
 
     def close():
         closer.start()
-        with rig.engine._changed:
-            rig.engine._changed.wait_for(lambda: rig.engine._is_closing)
+        rig.engine._inbox.wait(PATIENCE_SECONDS)
 
     rig.at_batch(2, close)
     clients = [rig.submit(words(400, 1))]

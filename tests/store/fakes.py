@@ -7,7 +7,8 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from strata.settings import Settings
-from strata.store import CheckpointKind, Layout, StateStore
+from strata.store import CheckpointKind, Layout, Segment, StateStore
+from strata.store.state.file import DamagedFileError
 
 SCOPE = b"scope"
 CELL_BYTES = 512
@@ -58,16 +59,43 @@ def logits_of(tokens):
 
 
 @dataclass
+class Loaded:
+    segments: list = field(default_factory=list)
+    checkpoint: np.ndarray | None = None
+    logits: np.ndarray | None = None
+
+
+def load(store, tokens, start=0, scope=SCOPE):
+    """All the pieces of a restore. None if any is lost."""
+    restore, loaded = store.restore(scope, tokens, start), Loaded()
+    if restore is None:
+        return None
+    while not restore.is_done:
+        try:
+            piece = restore.take(None)
+        except (DamagedFileError, FileNotFoundError):
+            return None
+        if isinstance(piece, Segment):
+            loaded.segments.append(piece)
+        else:
+            loaded.checkpoint, loaded.logits = piece.blob, piece.logits
+    return loaded
+
+
+@dataclass
 class FakeEngine:
     """Checks every restore, and the budgets after every addition."""
 
     store: StateStore
     layout: Layout
 
+    def load(self, tokens, position, start=0):
+        return load(self.store, tokens[:position], start)
+
     def restore(self, tokens):
         """The position from which `tokens` would be read."""
         while position := self.store.match(SCOPE, tokens).position:
-            if restore := self.store.load(SCOPE, tokens, position):
+            if restore := self.load(tokens, position):
                 self._check(restore, tokens[:position])
                 break
         return position

@@ -10,6 +10,7 @@ import pytest
 from strata.settings import MIB
 from strata.store import CheckpointKind, Layout
 from strata.store.state import file as state_file
+from strata.store.state.store import STRETCH_TOKENS
 from tests.store.fakes import CELL_BYTES, CHECKPOINT_BYTES, SCOPE, Chat, files_in, join, text
 
 pytestmark = pytest.mark.parametrize("layout", Layout)
@@ -32,9 +33,9 @@ def bytes_in(folder):
     return sum(path.stat().st_size for path in files_in(folder))
 
 
-def test_a_busy_loop_writes_nothing_and_a_rest_writes_it_once(start, tmp_path, layout):
+def test_a_short_busy_loop_writes_nothing_and_a_rest_writes_it_once(start, tmp_path, layout):
     engine = start(layout)
-    chat = converse(engine, 1, 50)
+    chat = converse(engine, 1, 30)
     assert files_in(tmp_path) == []
 
     rest(engine)
@@ -45,6 +46,24 @@ def test_a_busy_loop_writes_nothing_and_a_rest_writes_it_once(start, tmp_path, l
     checkpoints = 0 if layout is Layout.SEGMENTS else 3
     segment_bytes = 0 if layout is Layout.WHOLE else len(chat.tokens) * CELL_BYTES
     assert stats.written_bytes <= 1.15 * (segment_bytes + checkpoints * CHECKPOINT_BYTES)
+
+
+def test_a_loop_that_never_rests_loses_one_stretch_to_a_kill(start, tmp_path, layout):
+    engine, killed = start(layout), tmp_path / "killed"
+    chat = converse(engine, 1, 0)
+    for _ in range(140):
+        chat.tool_round(engine)
+        engine.store.wait_written()
+    shutil.copytree(tmp_path / "cache", killed)
+    assert 0 < chat.tool_round(start(layout, cache_dir=killed)) < STRETCH_TOKENS
+
+    # One checkpoint a stretch, of the 282 that were taken.
+    checkpoints = 0 if layout is Layout.SEGMENTS else len(chat.tokens) // STRETCH_TOKENS
+    segment_bytes = 0 if layout is Layout.WHOLE else len(chat.tokens) * CELL_BYTES
+    written_bytes = engine.store.stats().written_bytes
+    # A snapshot's file lists all of its tokens.
+    checkpoint_bytes = CHECKPOINT_BYTES + chat.tokens.nbytes * (layout is Layout.WHOLE)
+    assert written_bytes <= 1.15 * (segment_bytes + checkpoints * checkpoint_bytes)
 
 
 def test_a_restart_resumes_rounds_user_turns_and_new_chats(start, layout):
@@ -109,6 +128,29 @@ def test_state_is_restorable_while_its_write_is_pending(start, monkeypatch, tmp_
     may_finish.set()
     engine.store.wait_written()
     assert len(files_in(tmp_path)) == 1
+
+
+def test_forgetting_waits_for_a_write_in_progress(start, monkeypatch, tmp_path, layout):
+    began, forgets, write = threading.Event(), threading.Event(), state_file.write
+
+    def slow_write(*arguments):
+        began.set()
+        forgets.wait(60)
+        write(*arguments)
+
+    monkeypatch.setattr(state_file, "write", slow_write)
+    engine = start(layout)
+    chat = converse(engine, 1, 5)
+    engine.store.idle()
+    assert began.wait(60)
+    # The writer goes on only when `forget` has begun.
+    plan = engine.store._writer.plan
+    monkeypatch.setattr(
+        engine.store._writer, "plan", lambda *a, **k: (forgets.set(), plan(*a, **k))
+    )
+    engine.store.forget(SCOPE, chat.tokens[:1], shorten=None)
+    assert list(tmp_path.glob("cache/state/*/*")) == []
+    assert engine.store.stats().disk_bytes == 0
 
 
 def test_the_budget_holds_and_keeps_the_newest(start, tmp_path, layout):

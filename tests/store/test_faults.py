@@ -14,7 +14,9 @@ import numpy as np
 import pytest
 
 from strata.store import CheckpointKind, Layout
-from tests.store.fakes import Chat, files_in, text
+from strata.store.state import file as state_file
+from tests.store.fakes import SCOPE, Chat, files_in, load, text
+from tests.support.sweeps import sweep
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,7 +36,7 @@ class Replay:
 @pytest.mark.parametrize("layout", Layout)
 def test_a_kill_at_any_moment_loses_no_record(tmp_path, start, open_records, layout):
     moments, restored = random.Random(1), 0
-    for seed in range(1, 18):
+    for seed in range(1, sweep(3, 18)):
         command = worker(tmp_path, layout, seed=seed, rounds=10_000)
         with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
             lines = [process.stdout.readline() for _ in range(moments.randint(2, 20))]
@@ -120,6 +122,45 @@ def test_failed_writes_log_once_and_resume(tmp_path, start, monkeypatch, caplog,
 
     engine.store.close()
     assert chat.tool_round(start(layout)) == 0
+
+
+@pytest.mark.parametrize("layout", Layout)
+def test_a_file_that_cannot_be_opened_at_start_up_serves_the_next(
+    tmp_path, start, monkeypatch, layout
+):
+    engine, chat = start(layout), Chat(1)
+    chat.user_turn(engine)
+    engine.store.close()
+    files, read_header = files_in(tmp_path), state_file.read_header
+
+    def refuse_the_first_tokens(*arguments):
+        header = read_header(*arguments)
+        if header.base is None:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        return header
+
+    with monkeypatch.context() as patch:
+        patch.setattr(state_file, "read_header", refuse_the_first_tokens)
+        starved = start(layout)
+    assert starved.restore(chat.tokens) == 0
+    assert starved.store.stats().disk_bytes == sum(path.stat().st_size for path in files)
+    starved.store.close()
+    assert chat.tool_round(start(layout)) == 0
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_snapshot_of_many_pieces_is_checked_and_then_mapped(tmp_path, start, is_damaged):
+    tokens, blob = text(1, 10), np.random.default_rng(1).integers(256, size=3_000_001, dtype="u1")
+    store = start(Layout.WHOLE, cache_ram_mib=0).store
+    store.add_checkpoint(SCOPE, tokens, blob, CheckpointKind.PROMPT_END, np.ones(3, np.float32))
+    if is_damaged:
+        [path] = files_in(tmp_path)
+        path.write_bytes(path.read_bytes().replace(blob[-9:].tobytes(), bytes(9)))
+        assert load(store, tokens) is None and files_in(tmp_path) == []
+    else:
+        loaded = load(store, tokens)
+        assert isinstance(loaded.checkpoint, np.memmap)
+        assert np.array_equal(loaded.checkpoint, blob) and loaded.logits.tolist() == [1, 1, 1]
 
 
 FILL = "(cat /dev/zero > {0}/filler 2> /dev/null; true)"

@@ -13,6 +13,7 @@ from tests.store.fakes import (
     Chat,
     checkpoint_of,
     join,
+    load,
     logits_of,
     segment_of,
     text,
@@ -34,7 +35,7 @@ def test_a_fork_uses_part_of_a_segment_without_a_copy(start):
     store.add_segment(SCOPE, first, 0, blob)
     store.add_segment(SCOPE, second, 40, segment_of(second, 40))
 
-    segments = store.load(SCOPE, second, 60, start=10).segments
+    segments = load(store, second[:60], start=10).segments
     assert [(segment.start, segment.end) for segment in segments] == [(10, 40), (40, 60)]
     assert segments[0].blob is blob
     assert store.stats().ram_bytes == 130 * CELL_BYTES
@@ -47,7 +48,7 @@ def test_state_without_support_is_ignored(start):
     store.add_segment(SCOPE, tokens, 50, segment_of(tokens, 50))
     store.add_checkpoint(SCOPE, tokens, checkpoint_of(tokens), CheckpointKind.PROMPT_END)
     assert store.stats().ram_bytes == 0
-    assert store.load(SCOPE, tokens, 100) is None
+    assert store.restore(SCOPE, tokens) is None
 
 
 @pytest.mark.parametrize("layout", WITH_CHECKPOINTS)
@@ -71,7 +72,7 @@ def test_a_checkpoint_gains_logits_and_keeps_its_own_copy(start, layout):
         SCOPE, tokens, checkpoint_of(tokens), CheckpointKind.PROMPT_END, row
     )
     row[:] = 0
-    assert np.array_equal(engine.store.load(SCOPE, tokens, 50).logits, logits_of(tokens))
+    assert np.array_equal(engine.load(tokens, 50).logits, logits_of(tokens))
     assert engine.store.stats().checkpoints == 1
 
 

@@ -1,6 +1,6 @@
 """Which waiting job may start now."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strata.engine.job import Job
@@ -14,6 +14,8 @@ from strata.tokens import common_prefix
 MAX_READ_AHEADS = 16
 # Room for each reply to grow, so that a job is not preempted as soon as it has started.
 _HEADROOM_TOKENS = 256
+# A shorter common prefix is not worth the wait for another job's restore.
+_SHARED_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -32,16 +34,9 @@ class Admission:
     """
 
     def __init__(
-        self,
-        cache: StateCache,
-        live: LiveSequences,
-        policy: CheckpointPolicy,
-        parallel: int,
-        fetched: Callable[[], None],
+        self, cache: StateCache, live: LiveSequences, policy: CheckpointPolicy, parallel: int
     ) -> None:
-        """`fetched` is called, on any thread, when a job's state has come from the disk."""
-        self._cache, self._live, self._policy = cache, live, policy
-        self._parallel, self._fetched = parallel, fetched
+        self._cache, self._live, self._policy, self._parallel = cache, live, policy, parallel
         self.jobs: list[Job] = []
         self.read_aheads: list[Job] = []
 
@@ -52,25 +47,19 @@ class Admission:
         has_slot = len(running) < self._parallel
         oldest = min((slot.job.arrival for slot in running), default=0)
         passed: list[Job] = []
-        fetched: Callable[[], None] | None = self._fetched
         for job in self.jobs if self.jobs or running else self.read_aheads:
             is_due = job.was_overtaken and job.arrival < oldest
             if not (has_slot or is_due):
                 continue
-            start = self._cache.find(job.scope, job.tokens, needs_logits=not job.read_ahead)
+            start = self._cache.find(job)
             if any(self._follows(job, start, leader) for leader in running):
                 continue
             fits = has_slot and self._fits(job, start, running)
-            if not (fits or is_due):
-                passed.append(job)
-            elif self._cache.fetch(job, job.tokens, start, fetched):
+            if fits or is_due:
                 for earlier in passed:
                     earlier.was_overtaken = True
                 return Candidate(job, start, needs_room=not fits)
-            else:
-                # Only the first in line fetches, or each could throw away what the other got.
-                fetched = None
-                passed.append(job)
+            passed.append(job)
         return None
 
     def needless_read_aheads(self, arrived: Job, running: Sequence[Slot]) -> list[Job]:
@@ -91,9 +80,14 @@ class Admission:
         return promised + len(job.tokens) - start.kept_tokens + headroom <= capacity
 
     def _follows(self, job: Job, start: Start, leader: Slot) -> bool:
-        """Whether to wait for a prefix that `leader` is reading. If so, it will save it."""
+        """Whether to wait for a prefix that `leader` is loading, or prefilling and will save."""
         first = leader.job
-        if first.scope != job.scope or first.is_replying or not self._policy.saves(first):
+        if first.scope != job.scope:
+            return False
+        if leader.loader:
+            # The two can then share its cells.
+            return common_prefix(first.tokens, job.tokens) > start.kept_tokens + _SHARED_TOKENS
+        if first.is_replying or not self._policy.saves(first):
             return False
         shared = common_prefix(first.prompt, job.tokens)
         # Only the end of a prompt is saved with its logits.

@@ -17,7 +17,7 @@ from strata.tokens import Logits, Step, Tokens
 
 @dataclass(frozen=True, slots=True)
 class Reuse:
-    """What a job did not have to read."""
+    """What a job did not have to prefill."""
 
     cached_tokens: int
     # The prefix whose state was held. Beyond `cached_tokens` it lacked a checkpoint.
@@ -34,10 +34,10 @@ class Driver(Protocol):
         """The job has left the queue. Called once, even if it is preempted and resumed later."""
 
     def resumed(self, lost_tokens: int) -> None:
-        """After being preempted, it has to read so many tokens again."""
+        """After being preempted, it has to evaluate so many tokens again."""
 
     def progressed(self, position: int) -> None:
-        """The prompt has been read up to `position`."""
+        """The prompt has been prefilled up to `position`."""
 
     def encoding(self, is_waiting: bool) -> None:
         """It has come to an image that must be encoded first, or that has now been."""
@@ -73,7 +73,7 @@ class Job:
     is_seeded: bool = False
     # New text of the prompt as the reply would quote it, where that is in other tokens.
     escaped: Tokens = field(default_factory=lambda: np.empty(0, np.int32))
-    # Only read the prompt, while nothing else wants the model; `advance` is never called.
+    # Only prefill the prompt, while nothing else wants the model; `advance` is never called.
     read_ahead: bool = False
     # Set from any thread, through `Engine.cancel`.
     cancelled: bool = False
@@ -93,6 +93,10 @@ class Job:
         self.was_overtaken = False
         # How far it had come when it was last preempted.
         self.preempted_at = 0
+        # The position whose restore last failed, and how much is tried after a second failure.
+        self.failed_restore: int | None = None
+        self.restorable_tokens: int | None = None
+        self.has_ended = False
         self.source: Source | None = None
         self.head_acceptance = HeadAcceptance()
         self.append(self.prompt)

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 
 from strata.engine.job import Job
+from strata.engine.state.cache import Start
 from strata.engine.state.checkpoints import Stops
+from strata.engine.state.loader import Loader
 from strata.engine.state.sequences import LiveSequence
 from strata.store import CheckpointKind, Pin
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Slot:
     """A job and its sequence."""
 
@@ -16,10 +18,15 @@ class Slot:
     sequence: LiveSequence
     stops: Stops
     pin: Pin
-    # The last batch that it took part in, so that long reads can take turns.
+    start: Start
+    # Set while its state is still coming from the store. It takes part in no batch until then.
+    loader: Loader | None
+    # The last batch that it took part in, so that long prefills can take turns.
     last_batch: int = 0
     # How far it had come before a wrong draft took it back.
     reached: int = 0
+    # Where it stood when its segments were last saved.
+    saved_tokens: int = 0
 
     @property
     def position(self) -> int:

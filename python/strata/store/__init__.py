@@ -6,18 +6,20 @@ May import: the Rust core, and monitor.
 
 from strata._core import Record
 from strata.store.records.store import RecordStore
+from strata.store.state.restore import Restore
 from strata.store.state.store import Pin, StateStore
 from strata.store.state.types import (
     Blob,
+    Body,
     CheckpointKind,
     Layout,
     Match,
-    Restore,
     Segment,
 )
 
 __all__ = [
     "Blob",
+    "Body",
     "CheckpointKind",
     "Layout",
     "Match",

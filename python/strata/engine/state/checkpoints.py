@@ -6,14 +6,13 @@ from itertools import pairwise
 from strata.engine.job import Job
 from strata.engine.state.cache import Start, StateCache
 from strata.engine.state.sequences import LiveSequence
-from strata.images.ids import Slices
 from strata.settings import Settings
 from strata.store import CheckpointKind
 from strata.tokens import Logits
 
 log = logging.getLogger(__name__)
 
-# Reading so few tokens again costs less than one more checkpoint and one more batch.
+# Evaluating so few tokens again costs less than one more checkpoint and one more batch.
 NEAR_TOKENS = 8
 
 
@@ -22,6 +21,9 @@ class Stops:
 
     def __init__(self) -> None:
         self._kinds: dict[int, list[CheckpointKind]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._kinds)
 
     def add(self, position: int, kind: CheckpointKind) -> None:
         kinds = self._kinds.setdefault(position, [])
@@ -60,7 +62,7 @@ class CheckpointPolicy:
         stops, resumed, end = Stops(), start.position, len(job.prompt)
         if not self.takes_checkpoints(job):
             return stops
-        edge = Slices(job.prompt).edge_before
+        edge = job.slices.edge_before
         marks = (
             (job.system_end, CheckpointKind.SYSTEM_END),
             (job.last_user_start, CheckpointKind.USER_START),

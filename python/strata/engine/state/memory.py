@@ -54,6 +54,8 @@ class Memory:
         if self.kind is MemoryKind.HYBRID and (self.replays_drafts or not whole):
             self._no_state = context.get_state(self._spare, partial=True)
         self._tiny_window: Blob | None = None
+        # Of a segment, about.
+        self.token_bytes = 0
         if not whole:
             self._probe()
         # A fork shares its prefix but needs a window of its own, and windows have a cache apart
@@ -68,8 +70,10 @@ class Memory:
         empty = context.get_state(spare, partial=True)
         context.decode([Span(spare, 0, np.zeros(1, np.int32), wants_logits=True)])
         partial = context.get_state(spare, partial=True)
+        whole_bytes = len(context.get_state(spare, partial=False))
         # Asked for that part, a cache that has none gives nothing, or else everything.
-        is_plain = len(partial) in (len(empty), len(context.get_state(spare, partial=False)))
+        is_plain = len(partial) in (len(empty), whole_bytes)
+        self.token_bytes = whole_bytes - len(empty if is_plain else partial)
         context.remove(spare)
         self.layout = Layout.SEGMENTS if is_plain else Layout.SEGMENTS_AND_CHECKPOINTS
         if self.window_tokens and not is_plain:
@@ -120,6 +124,16 @@ class Memory:
         finally:
             self.context.remove(self._spare)
 
+    def shorten(self, blob: Blob, end: int) -> Blob:
+        """A segment without its cells from `end` on. The head's part is left out."""
+        own, _ = split(blob, None)
+        try:
+            self.context.set_state(self._spare, own, partial=False)
+            self._remove(self._spare, end)
+            return self.context.get_state(self._spare, partial=False)
+        finally:
+            self.context.remove(self._spare)
+
     def truncate(self, sequence: int, position: int) -> None:
         """Keep the segments below `position`. Only a checkpoint makes the sequence whole again."""
         self._truncate(sequence, position)
@@ -138,6 +152,8 @@ class Memory:
     def fork(self, source: int, target: int, position: int) -> None:
         """Give an empty `target` the segments below `position`, without a copy."""
         self.context.share(source, target, 0, position)
+        # The source may go on before the target has its checkpoint.
+        self._strip_recurrent_state(target)
         if self.head:
             self.head.fork(source, target, position)
 
@@ -158,12 +174,6 @@ class Memory:
             self.context.set_state(sequence, own, partial=self.layout is not Layout.WHOLE)
             if self.head and of_head is not None:
                 self.head.restore(sequence, 0, None, of_head)
-
-    def reload(self, sequence: int) -> None:
-        """Move a sequence into the lowest free cells."""
-        state = self.context.get_state(sequence, partial=False)
-        self.context.remove(sequence)
-        self.context.set_state(sequence, state, partial=False)
 
     def rollback_room(self, pending_tokens: int) -> int:
         """How long a draft after so many tokens can be, and need no shadow."""

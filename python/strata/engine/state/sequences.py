@@ -1,31 +1,31 @@
 """The sequences that are live in llama.cpp, and the cells that they take up.
 
 Invariants, between batches:
-- A sequence's state in llama.cpp is that of exactly its `tokens`.
+- A sequence's state in llama.cpp is that of exactly its `tokens`. While it is being restored, it
+  lacks its checkpoint.
 - A busy sequence belongs to one running job. An idle one is kept in case its conversation goes
   on, and may be dropped at any time.
 - No more than `capacity_tokens` cells are in use.
 """
 
-import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from strata.engine.state.cells import CellMap, Cells
 from strata.engine.state.memory import Memory
-from strata.errors import EngineError
 from strata.images.ids import Slices
 from strata.llama.model import MemoryKind
 from strata.tokens import Tokens, common_prefix
-
-log = logging.getLogger(__name__)
 
 # llama.cpp rounds the span of attention up to this, so less waste makes no difference.
 _PADDING_CELLS = 256
 _TOLERATED_WASTE = 0.04
 # Moving a cell takes about as long as this many tokens take to attend to it.
 _MOVE_COST = 16
+_NO_TOKENS: Tokens = np.empty(0, np.int32)
+_NO_SLICES = Slices(_NO_TOKENS)
 
 
 @dataclass(eq=False)
@@ -34,7 +34,9 @@ class LiveSequence:
     # The cell of each position, as far as `tokens` goes.
     cell_at: Cells
     scope: bytes = b""
-    tokens: Tokens = field(default_factory=lambda: np.empty(0, np.int32))
+    tokens: Tokens = field(default_factory=_NO_TOKENS.copy)
+    # Those of the prompt that it last served.
+    slices: Slices = _NO_SLICES
     busy: bool = False
     # Whether the store could bring it back, when it became idle.
     stored: bool = False
@@ -79,9 +81,9 @@ class LiveSequences:
     def free_cells(self) -> int:
         return self.capacity_tokens - self._map.used
 
-    def overlaps(self, scope: bytes, tokens: Tokens) -> list[Overlap]:
+    def overlaps(self, scope: bytes, tokens: Tokens, slices: Slices) -> list[Overlap]:
         own = (sequence for sequence in self._sequences if sequence.scope == scope)
-        edge = Slices(tokens).edge_before
+        edge = slices.edge_before
         found = (
             Overlap(sequence, edge(common_prefix(sequence.tokens, tokens))) for sequence in own
         )
@@ -94,7 +96,7 @@ class LiveSequences:
             groups.append(base.sequence.cells[: base.tokens])
         return self._map.count_distinct(groups)
 
-    def take(self, scope: bytes, base: Overlap | None) -> LiveSequence:
+    def take(self, scope: bytes, slices: Slices, base: Overlap | None) -> LiveSequence:
         """A busy sequence with the segments of `base`. One cut short still needs a checkpoint."""
         source = base.sequence if base else None
         # What the store holds comes back with one copy, which is less than a CPU's single batch
@@ -111,21 +113,24 @@ class LiveSequences:
             self.clear(sequence)
             if base:
                 self._fork(base, sequence)
-        sequence.scope, sequence.busy = scope, True
+        sequence.scope, sequence.slices, sequence.busy = scope, slices, True
         self._idle_cells = None
         return sequence
 
     def extend(self, sequence: LiveSequence, tokens: Tokens) -> None:
         """Note that llama.cpp has evaluated or loaded the sequence as far as `tokens`."""
         start, end = len(sequence.tokens), len(tokens)
-        sequence.cell_at[start:end] = self._map.allocate(end - start)
+        if end == start + 1:
+            sequence.cell_at[start] = self._map.allocate_one()
+        elif end > start:
+            sequence.cell_at[start:end] = self._map.allocate(end - start)
         sequence.tokens = tokens
 
     def take_back(self, sequence: LiveSequence, start: int, slices: Slices) -> None:
         """Undo the draft that llama.cpp has beyond `tokens`. It may go back as far as `start`."""
         shift = start - slices.position_of(start)
         end = self._memory.take_back(sequence.id, start - shift, len(sequence.tokens) - shift)
-        self._forget(sequence, end + shift)
+        self._release_cells(sequence, end + shift)
 
     def release(self, sequence: LiveSequence, *, stored: bool) -> None:
         sequence.busy, sequence.stored = False, stored
@@ -136,14 +141,21 @@ class LiveSequences:
     def clear(self, sequence: LiveSequence) -> None:
         if sequence.busy or len(sequence.tokens):
             self._memory.truncate(sequence.id, 0)
-            self._forget(sequence, 0)
-        sequence.busy = False
+            self._release_cells(sequence, 0)
+        # A view would keep the whole of its job's tokens in RAM.
+        sequence.busy, sequence.tokens = False, _NO_TOKENS
 
     def clear_all(self) -> None:
         for sequence in self._sequences:
             # Even one that seems empty, in case a failure came between llama.cpp and this record.
             sequence.busy = True
             self.clear(sequence)
+
+    def forget(self, scope: bytes, tokens: Tokens) -> None:
+        """Drop the idle sequences that begin with `tokens`."""
+        for sequence in self._idle():
+            if sequence.scope == scope and common_prefix(sequence.tokens, tokens) == len(tokens):
+                self.clear(sequence)
 
     def make_room(self, tokens: int) -> bool:
         """Drop idle sequences until so many more cells are free, if that is enough."""
@@ -154,47 +166,29 @@ class LiveSequences:
             self.clear(max(victims, key=lambda victim: victim.stored))
         return True
 
-    def tidy(self, batch_tokens: int) -> LiveSequence | None:
+    def tidy(self, batch_tokens: int) -> Sequence[LiveSequence]:
         """Before a batch: shorten the span of attention, once the waste has cost as much.
 
         Waiting that long is never more than twice as dear as knowing the future, and it spares
-        the sequence of an agent whose next round is about to arrive. Gives a sequence that was
-        lost on the move, if any.
+        the sequence of an agent whose next round is about to arrive. Gives the busy sequences
+        that should move to lower cells.
         """
         if not self._may_move:
-            return None
+            return ()
         if self._idle_cells is None:
             has_idle = any(len(sequence.tokens) for sequence in self._idle())
             self._idle_cells = self._map.used - self.busy_cells() if has_idle else 0
         needed = self._map.used - self._idle_cells
         if self._map.span <= _tolerated(needed):
             self._wasted_work = 0
-            return None
+            return ()
         self._wasted_work += (self._map.span - needed) * batch_tokens
-        if self._wasted_work >= _MOVE_COST * needed:
-            self._wasted_work = 0
-            self._drop_stored()
-            return self._compact()
-        return None
-
-    def _compact(self) -> LiveSequence | None:
-        busy = [sequence for sequence in self._sequences if sequence.busy and len(sequence.tokens)]
-        for sequence in sorted(busy, key=lambda sequence: -int(sequence.cells.max())):
-            # A reloaded sequence shares no cells any more.
-            used_after = self._map.used + self._map.count_shared(sequence.cells)
-            if sequence.cells.max() <= _tolerated(used_after):
-                break
-            try:
-                self._memory.reload(sequence.id)
-            except (EngineError, MemoryError) as error:
-                log.warning(
-                    "could not move a sequence of %d tokens: %r", len(sequence.tokens), error
-                )
-                return sequence
-            tokens = sequence.tokens
-            self._forget(sequence, 0)
-            self.extend(sequence, tokens)
-        return None
+        if self._wasted_work < _MOVE_COST * needed:
+            return ()
+        self._wasted_work = 0
+        self._drop_stored()
+        highest = _tolerated(self._map.used)
+        return [s for s in self._sequences if s.busy and s.cells.max(initial=0) > highest]
 
     def _is_worth_keeping(self, base: Overlap) -> bool:
         """Whether cutting it back would lose most of the only copy of a conversation."""
@@ -203,7 +197,7 @@ class LiveSequences:
         return is_loss and self._memory.can_fork
 
     def _fork(self, base: Overlap, target: LiveSequence) -> None:
-        position = Slices(base.sequence.tokens).position_of(base.tokens)
+        position = base.sequence.slices.position_of(base.tokens)
         self._memory.fork(base.sequence.id, target.id, position)
         target.tokens = base.sequence.tokens[: base.tokens]
         target.cells[:] = base.sequence.cells[: base.tokens]
@@ -211,10 +205,10 @@ class LiveSequences:
 
     def truncate(self, sequence: LiveSequence, position: int) -> None:
         if position < len(sequence.tokens):
-            self._memory.truncate(sequence.id, Slices(sequence.tokens).position_of(position))
-            self._forget(sequence, position)
+            self._memory.truncate(sequence.id, sequence.slices.position_of(position))
+            self._release_cells(sequence, position)
 
-    def _forget(self, sequence: LiveSequence, position: int) -> None:
+    def _release_cells(self, sequence: LiveSequence, position: int) -> None:
         if position == len(sequence.tokens) > 0:
             return
         self._map.release(sequence.cells[position:])

@@ -4,20 +4,16 @@ Invariants: every item of the index has one entry; an entry has a body in RAM, a
 the index's sizes say which. The caller holds the store's lock.
 """
 
-import logging
 import secrets
 from dataclasses import dataclass
 
 import numpy as np
 
 from strata._core import Budget, StateIndex
-from strata.store.state.fetcher import Fetched
 from strata.store.state.file import NAME_BYTES, Header
 from strata.store.state.folder import StateFolder
 from strata.store.state.types import Body, Layout
-from strata.tokens import packed
-
-log = logging.getLogger(__name__)
+from strata.tokens import Tokens, packed
 
 
 @dataclass(slots=True)
@@ -26,6 +22,7 @@ class Entry:
     name: bytes
     scope: bytes
     has_logits: bool
+    size_bytes: int
     body: Body | None = None
     has_file: bool = False
 
@@ -50,36 +47,31 @@ class Blobs:
 
     def hold(self, item: int, scope: bytes, body: Body) -> None:
         name = secrets.token_bytes(NAME_BYTES)
-        self.entries[item] = Entry(name, scope, has_logits=body.logits is not None)
+        self.entries[item] = Entry(name, scope, body.logits is not None, body.size_bytes)
         self.keep_in_ram(item, body)
 
     def keep_in_ram(self, item: int, body: Body) -> None:
-        self.entries[item].body = body
-        self.index.set_ram_bytes(item, body.size_bytes)
-
-    def read(self, item: int, fetched: Fetched) -> Body | None:
-        """The item's bytes. If its file fails, the item is dropped."""
         entry = self.entries[item]
-        if entry.body is not None or self.folder is None:
-            return entry.body
-        try:
-            body = fetched.get(entry.name) or self.folder.read(entry.name)
-            if isinstance(body, OSError):
-                raise body
-            return body
-        except OSError as error:
-            log.warning("dropped the state file %s: %s", entry.name.hex(), error)
-            self.drop(item)
-            return None
+        entry.body, entry.size_bytes = body, body.size_bytes
+        self.index.set_ram_bytes(item, body.size_bytes)
 
     def drop(self, item: int) -> int:
         """Forget the item and all that rests on it, and say how many that were."""
         dropped = self.index.remove(item)
-        for each in dropped:
-            entry = self.entries.pop(each)
+        self._delete(dropped)
+        return len(dropped)
+
+    def cut(self, scope: bytes, tokens: Tokens) -> int | None:
+        """Drop every path that begins with `tokens`. Gives a segment whose bytes go too far."""
+        dropped, shortened = self.index.cut(scope, tokens)
+        self._delete(dropped)
+        return shortened
+
+    def _delete(self, items: list[int]) -> None:
+        for item in items:
+            entry = self.entries.pop(item)
             if entry.has_file and self.folder is not None:
                 self.folder.delete(entry.name)
-        return len(dropped)
 
     def evict(self, item: int) -> None:
         self.evictions += self.drop(item)
@@ -147,11 +139,13 @@ class Blobs:
         for header in sorted(headers, key=lambda header: header.start):
             item = self._attach(header, items)
             if item is None:
-                folder.delete(header.name)
+                folder.reject(header)
                 continue
             items[header.name] = item
             has_logits = header.logits_count > 0
-            self.entries[item] = Entry(header.name, header.scope, has_logits, has_file=True)
+            self.entries[item] = Entry(
+                header.name, header.scope, has_logits, header.body_bytes, has_file=True
+            )
             self.index.set_disk_bytes(item, header.file_bytes)
         self.index.settle_forks()
         # The files' ages stand in for the order of use.

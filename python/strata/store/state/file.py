@@ -22,6 +22,7 @@ _VERSION = 2
 # Version 1 is the same, with no images and no draft head.
 _READABLE = (1, _VERSION)
 _CHECKSUM_BYTES = 16
+_BUFFER_BYTES = 256 * 1024
 _NO_BASE = bytes(NAME_BYTES)
 _FIXED = struct.Struct("<8sHBB16s16s16sIIIIQ")
 
@@ -45,8 +46,12 @@ class Header:
     logits_count: int
 
     @property
+    def body_bytes(self) -> int:
+        return self.blob_bytes + 4 * self.logits_count
+
+    @property
     def file_bytes(self) -> int:
-        variable = len(self.scope) + 4 * (len(self.tokens) + self.logits_count) + self.blob_bytes
+        variable = len(self.scope) + 4 * len(self.tokens) + self.body_bytes
         return _FIXED.size + variable + 2 * _CHECKSUM_BYTES
 
 
@@ -84,7 +89,7 @@ def write(path: Path, header: Header, body: Body) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError:
+    except BaseException:
         partial.unlink(missing_ok=True)
         raise
 
@@ -97,18 +102,26 @@ def read_header(path: Path, fingerprint: bytes) -> Header:
         return _read_header(file, path, fingerprint, xxh3_128())
 
 
-def read_body(path: Path, fingerprint: bytes) -> Body:
-    """Check every byte of the file."""
+def read_body(path: Path, fingerprint: bytes, mapped: bool) -> Body:
+    """Check every byte of the file. A `mapped` blob takes no memory that cannot be paged out."""
     checksum = xxh3_128()
     with path.open("rb") as file:
         header = _read_header(file, path, fingerprint, checksum)
-        blob = np.empty(header.blob_bytes, np.uint8)
+        offset = file.tell()
+        blob = np.empty(_BUFFER_BYTES if mapped else header.blob_bytes, np.uint8)
         logits = np.empty(header.logits_count, "<f4")
-        for part in (blob, logits):
+        parts = [blob]
+        if mapped:
+            # Not through the map, where a failing disk raises a signal and no error.
+            starts = range(0, header.blob_bytes, _BUFFER_BYTES)
+            parts = [blob[: header.blob_bytes - start] for start in starts]
+        for part in (*parts, logits):
             file.readinto(part.data)
             checksum.update(part.data)
         if file.read() != checksum.digest():
             raise DamagedFileError("its contents fail their checksum")
+        if mapped:
+            blob = np.memmap(file, np.uint8, "r", offset, header.blob_bytes)
     return Body(blob, logits if header.logits_count else None)
 
 

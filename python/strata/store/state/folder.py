@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from xxhash import xxh3_128_digest
 
 from strata.store.folders import STATE_FOLDER, FolderLock, make_private_folder, open_private
 from strata.store.state import file as state_file
-from strata.store.state.file import Header
+from strata.store.state.file import DamagedFileError, Header
 from strata.store.state.types import Body, Layout
 
 log = logging.getLogger(__name__)
@@ -57,6 +57,17 @@ def remove_if_empty(folder: Path) -> None:
         _label_of(folder).unlink()
 
 
+def delete_scope(files: Iterable[ListedFile], scope: bytes) -> None:
+    """Delete those that are the scope's, or too damaged to tell. Raises OSError."""
+    for file in files:
+        fingerprint = bytes.fromhex(file.path.parent.name.partition("-")[0])
+        with contextlib.suppress(DamagedFileError, FileNotFoundError):
+            if state_file.read_header(file.path, fingerprint).scope != scope:
+                continue
+        file.path.unlink(missing_ok=True)
+        remove_if_empty(file.path.parent)
+
+
 def _label_of(folder: Path) -> Path:
     return folder.with_suffix(".model")
 
@@ -73,9 +84,11 @@ class StateFolder:
         self._lock = FolderLock(root)
         self.path = root / f"{self.fingerprint.hex()}-{layout.value}"
         files = sorted(list_files(root))
-        self._found = [file.path for file in files if file.path.parent == self.path]
+        self._found = [file for file in files if file.path.parent == self.path]
+        # Files that take room and are not used: other fingerprints', and those set aside.
         self._foreign = deque(self._order_foreign(files))
         self.foreign_bytes = sum(file.size_bytes for file in self._foreign)
+        self._has_unread_files = False
 
     def _order_foreign(self, files: list[ListedFile]) -> list[ListedFile]:
         """Longest unused folder first, and in it the newest file first.
@@ -87,16 +100,27 @@ class StateFolder:
         return sorted(foreign, key=lambda file: last_used[file.path.parent])
 
     def take_headers(self) -> list[Header]:
-        """The sound files found at start-up, oldest first. The others are deleted."""
+        """The sound files found at start-up, oldest first. Damaged ones are deleted."""
         headers = []
-        for path in self._found:
+        for file in self._found:
             try:
-                headers.append(state_file.read_header(path, self.fingerprint))
+                headers.append(state_file.read_header(file.path, self.fingerprint))
+            except DamagedFileError as error:
+                log.warning("dropped the state file %s: %s", file.path.name, error)
+                _delete(file.path)
             except OSError as error:
-                log.warning("dropped the state file %s: %s", path.name, error)
-                _delete(path)
+                log.warning("left the state file %s for the next start: %s", file.path.name, error)
+                self._has_unread_files = True
+                self._set_aside(file)
         self._found = []
         return headers
+
+    def reject(self, header: Header) -> None:
+        """It has no place in the trie, unless it rests on a file that could not be read."""
+        if self._has_unread_files:
+            self._set_aside(ListedFile(0, self._path_of(header.name), header.file_bytes))
+        else:
+            self.delete(header.name)
 
     def write(self, header: Header, body: Body) -> None:
         # Every time, since the user may delete the cache under a running server.
@@ -108,8 +132,8 @@ class StateFolder:
                 label.write(os.fsencode(self._model))
         state_file.write(self._path_of(header.name), header, body)
 
-    def read(self, name: bytes) -> Body:
-        return state_file.read_body(self._path_of(name), self.fingerprint)
+    def read(self, name: bytes, mapped: bool = False) -> Body:
+        return state_file.read_body(self._path_of(name), self.fingerprint, mapped)
 
     def delete(self, name: bytes) -> None:
         _delete(self._path_of(name))
@@ -124,8 +148,17 @@ class StateFolder:
         remove_if_empty(file.path.parent)
         return True
 
+    def recount_foreign(self) -> None:
+        """After some were deleted from outside."""
+        self._foreign = deque(file for file in self._foreign if file.path.exists())
+        self.foreign_bytes = sum(file.size_bytes for file in self._foreign)
+
     def close(self) -> None:
         self._lock.release()
+
+    def _set_aside(self, file: ListedFile) -> None:
+        self._foreign.append(file)
+        self.foreign_bytes += file.size_bytes
 
     def _path_of(self, name: bytes) -> Path:
         return self.path / state_file.file_name(name)

@@ -1,5 +1,7 @@
 """Keeping the state in RAM within its budgets. The caller holds the store's lock."""
 
+from collections.abc import Container
+
 from strata._core import Budget
 from strata.settings import MIB, Settings
 from strata.store.state.blobs import Blobs
@@ -9,11 +11,17 @@ from strata.store.state.writer import Writer
 # Once less than this part of RAM is free, as much of what would go next is written ahead, so
 # that an eviction seldom has to wait for the disk.
 _RESERVE = 1 / 8
+# State moves in pieces of that reserve's size, within these bounds. The largest is copied from a
+# GPU in about the time of a pass.
+_LEAST_PIECE_BYTES = MIB
+_MOST_PIECE_BYTES = 32 * MIB
 
 
 class RamLimit:
     def __init__(self, blobs: Blobs, writer: Writer | None, settings: Settings) -> None:
         self.ram_bytes = (settings.cache_ram_mib or 0) * MIB
+        self._reserve_bytes = int(self.ram_bytes * _RESERVE)
+        self.piece_bytes = min(max(self._reserve_bytes, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
         self._most_checkpoints = settings.prompt_cache
         self._blobs = blobs
         self._index = blobs.index
@@ -32,21 +40,24 @@ class RamLimit:
                 self._demote(victim, wanted=victim == incoming or self._index.is_durable(victim))
         finally:
             self._blobs.incoming = None
-        self._write_ahead()
 
-    def promote(self, path: dict[int, Body]) -> None:
-        """Keep in RAM what a restore has read from disk, as far as that costs no wait."""
-        if sum(body.size_bytes for body in path.values()) > self.ram_bytes:
+    def promote(self, item: int, body: Body, path: Container[int]) -> None:
+        """Keep in RAM what a restore has read from disk, if that costs no wait, nor its `path`."""
+        entry = self._blobs.entries.get(item)
+        if entry is None or entry.body is not None:
             return
-        for item, body in path.items():
-            if self._blobs.entries[item].body is not None:
-                continue
-            while self._free_bytes() < body.size_bytes:
-                victim = self._victim(Budget.RAM_BYTES)
-                if victim is None or victim in path or not self._is_free_to_go(victim):
-                    return
-                self._blobs.release_ram(victim)
-            self._blobs.keep_in_ram(item, body)
+        while self._free_bytes() < body.size_bytes:
+            victim = self._victim(Budget.RAM_BYTES)
+            if victim is None or victim in path or not self._is_free_to_go(victim):
+                return
+            self._blobs.release_ram(victim)
+        self._blobs.keep_in_ram(item, body)
+
+    def next_to_go(self) -> list[int]:
+        """The files to write now, so that an eviction finds them done."""
+        if self._free_bytes() >= self._reserve_bytes:
+            return []
+        return self._index.unsaved_and_next_to_go(self._reserve_bytes)
 
     def cap_checkpoints(self) -> None:
         most = self._most_checkpoints
@@ -82,8 +93,3 @@ class RamLimit:
         self.wait_for(item)
         if item in self._blobs.entries:
             self._blobs.release_ram(item)
-
-    def _write_ahead(self) -> None:
-        reserve_bytes = int(self.ram_bytes * _RESERVE)
-        if self._writer and not self._writer.failing and self._free_bytes() < reserve_bytes:
-            self._writer.plan(self._index.unsaved_and_next_to_go(reserve_bytes))

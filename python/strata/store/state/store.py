@@ -4,36 +4,36 @@ Invariants:
 - When a method returns, the state in RAM is within its budget. A blob that waits to be written
   counts until its file is complete, so it can be restored at every moment.
 - No byte of a file is returned before its checksum and fingerprint are verified.
-- Files are written only when idle, when RAM is short, and on closing.
+- Files are written when idle, when RAM is short, on closing, and when a path has grown by a
+  stretch since its last files.
 """
 
 import logging
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 import numpy as np
 
-from strata._core import Budget
+from strata._core import Budget, Span
+from strata.errors import EngineError
 from strata.monitor.stats import StoreStats
 from strata.settings import MIB, Settings
+from strata.store.folders import STATE_FOLDER
 from strata.store.state.blobs import Blobs
-from strata.store.state.fetcher import Fetcher
-from strata.store.state.folder import StateFolder
+from strata.store.state.folder import StateFolder, delete_scope, list_files
 from strata.store.state.ram_limit import RamLimit
-from strata.store.state.types import (
-    Blob,
-    Body,
-    CheckpointKind,
-    Layout,
-    Match,
-    Restore,
-    Segment,
-)
+from strata.store.state.restore import Restore
+from strata.store.state.types import Blob, Body, CheckpointKind, Layout, Match
 from strata.store.state.writer import Writer
 from strata.tokens import Logits, Tokens, packed
 
 log = logging.getLogger(__name__)
+
+# What a kill may cost a busy conversation, unless checkpoints are so large that they lie further
+# apart. Writing every round's would wear the disk.
+STRETCH_TOKENS = 2048
 
 
 class Pin:
@@ -50,7 +50,7 @@ class Pin:
 
 
 class StateStore:
-    """Used by one thread, except for `stats`. Blobs are kept as they are, not copied."""
+    """Used by one thread, except for `stats` and `purge`. It keeps blobs without a copy."""
 
     def __init__(self, layout: Layout, fingerprint: bytes, settings: Settings) -> None:
         self._layout = layout
@@ -60,8 +60,11 @@ class StateStore:
         self._blobs = Blobs(layout, folder, settings.cache_disk_mib * MIB if folder else 0)
         self._index = self._blobs.index
         self._writer = Writer(self._blobs, folder, self._lock, self._publish) if folder else None
-        self._fetcher = Fetcher(folder) if folder else None
+        self._reader = ThreadPoolExecutor(1, "strata-fetch")
+        self._root = settings.cache_dir / STATE_FOLDER if settings.cache_disk_mib else None
+        self._stretch_tokens = max(STRETCH_TOKENS, settings.checkpoint_every or 0)
         self._ram_limit = RamLimit(self._blobs, self._writer, settings)
+        self.piece_bytes = self._ram_limit.piece_bytes
         with self._lock:
             self._ram_limit.cap_checkpoints()
             self._publish()
@@ -73,36 +76,20 @@ class StateStore:
             has_logits = item is not None and self._blobs.entries[item].has_logits
             return Match(found.held_tokens, found.position, has_logits)
 
-    def fetch(
-        self,
-        scope: bytes,
-        tokens: Tokens,
-        position: int,
-        start: int,
-        arrived: Callable[[], None] | None,
-    ) -> bool:
-        """Whether `load` would read no file. If not, `arrived` says when to ask again."""
-        tokens = packed(tokens[:position])
-        with self._lock:
-            items = [span.segment for span in self._index.spans(scope, tokens, start)]
-            checkpoint = self._checkpoint_at(scope, tokens)
-            entries = (self._blobs.entries[i] for i in (*items, checkpoint) if i is not None)
-            names = [entry.name for entry in entries if entry.body is None]
-        return not names or self._fetcher is None or self._fetcher.has(names, arrived)
-
-    def load(self, scope: bytes, tokens: Tokens, position: int, start: int = 0) -> Restore | None:
-        """The state of `tokens[:position]`, with segments from `start` on.
-
-        None if some of it is lost or damaged. That part is dropped, so match again.
-        """
-        tokens = packed(tokens[:position])
+    def restore(self, scope: bytes, tokens: Tokens, start: int = 0) -> Restore | None:
+        """The state of all of `tokens`, with segments from `start` on. None if it is not held."""
+        tokens = packed(tokens)
         with self._lock:
             found = self._index.find(scope, tokens)
-            if found.position != position:
+            if found.position != len(tokens):
                 return None
-            restore = self._read(scope, tokens, start, found.checkpoint)
-            self._publish()
-            return restore
+            spans = self._index.spans(scope, tokens, start)
+            items: dict[int, Span | None] = {span.segment: span for span in spans}
+            if found.checkpoint is not None:
+                items[found.checkpoint] = None
+            if items:
+                self._index.touch(next(reversed(items)))
+            return Restore(items, self._blobs, self._ram_limit, self._lock, self._reader)
 
     def add_segment(self, scope: bytes, tokens: Tokens, start: int, blob: Blob) -> None:
         """Keep the KV of `tokens[start:]`, unless it leaves a gap or is held already."""
@@ -111,7 +98,8 @@ class StateStore:
         with self._lock:
             item = self._index.add_segment(scope, packed(tokens), start)
             if item is not None:
-                self._admit(item, scope, Body(np.ascontiguousarray(blob)))
+                body = Body(np.ascontiguousarray(blob))
+                self._admit(item, scope, body, is_restorable=self._layout is Layout.SEGMENTS)
 
     def add_checkpoint(
         self,
@@ -141,7 +129,7 @@ class StateStore:
                 self._blobs.drop(old)
             item = self._index.add_checkpoint(scope, tokens, kinds)
             if item is not None:
-                self._admit(item, scope, body)
+                self._admit(item, scope, body, is_restorable=True)
 
     def mark(self, scope: bytes, tokens: Tokens, kind: CheckpointKind) -> bool:
         """Whether a checkpoint is at the end of `tokens`. It then also counts as `kind`."""
@@ -162,6 +150,38 @@ class StateStore:
                 self._blobs.drop(item)
                 self._publish()
 
+    def forget(self, scope: bytes, tokens: Tokens, shorten: Callable[[Blob], Blob]) -> None:
+        """Drop every path that begins with `tokens`. `purge` must follow.
+
+        `shorten` takes their last token, and all after it, off a segment that begins earlier.
+        """
+        with self._lock:
+            if self._writer is not None:
+                self._writer.plan([])
+                self._writer.wait()
+            if (item := self._blobs.cut(scope, packed(tokens))) is not None:
+                self._shorten(item, shorten)
+            self._publish()
+
+    def purge(self, scope: bytes) -> None:
+        """Delete the scope's files that are not in use here. Raises OSError.
+
+        Another model's tokens cannot be compared with this one's, nor can its segments be cut.
+        """
+        if self._root is None:
+            return
+        self.wait_written()
+        files = list(list_files(self._root))
+        with self._lock:
+            writing = self._writer.writing if self._writer else None
+            entries = self._blobs.entries.items()
+            used = {each.name.hex() for item, each in entries if each.has_file or item == writing}
+        delete_scope((file for file in files if file.path.stem not in used), scope)
+        with self._lock:
+            if self._blobs.folder is not None:
+                self._blobs.folder.recount_foreign()
+            self._publish()
+
     def pin(self, scope: bytes, tokens: Tokens) -> Pin:
         with self._lock:
             pin = self._index.pin(scope, packed(tokens))
@@ -174,9 +194,6 @@ class StateStore:
 
     def idle(self) -> None:
         """Start to write what should outlive a restart."""
-        if self._fetcher is not None:
-            # For a request that was cancelled meanwhile.
-            self._fetcher.take()
         if self._writer is not None:
             with self._lock:
                 self._writer.plan(self._index.unsaved(), sweep=True)
@@ -201,42 +218,50 @@ class StateStore:
             self._writer.wait()
             self._writer.stop()
         self._writer.join()
-        if self._fetcher is not None:
-            self._fetcher.close()
+        self._reader.shutdown(cancel_futures=True)
         self._blobs.folder.close()
 
     def stats(self) -> StoreStats:
         """From any thread, without waiting for the disk."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self._publish()
+            finally:
+                self._lock.release()
         return self._stats
 
     def _checkpoint_at(self, scope: bytes, tokens: Tokens) -> int | None:
         found = self._index.find(scope, tokens)
         return found.checkpoint if found.position == len(tokens) else None
 
-    def _read(
-        self, scope: bytes, tokens: Tokens, start: int, checkpoint: int | None
-    ) -> Restore | None:
-        spans = self._index.spans(scope, tokens, start)
-        items = [span.segment for span in spans] + ([] if checkpoint is None else [checkpoint])
-        is_on_disk = any(self._blobs.entries[item].body is None for item in items)
-        fetched = self._fetcher.take() if self._fetcher and is_on_disk else {}
-        bodies = {}
-        for item in items:
-            if (body := self._blobs.read(item, fetched)) is None:
-                return None
-            bodies[item] = body
-        if items:
-            self._index.touch(items[-1])
-        self._ram_limit.promote(bodies)
-        segments = [Segment(span.start, span.end, bodies[span.segment].blob) for span in spans]
-        if checkpoint is None:
-            return Restore(segments, None, None)
-        return Restore(segments, bodies[checkpoint].blob, bodies[checkpoint].logits)
-
-    def _admit(self, item: int, scope: bytes, body: Body) -> None:
+    def _admit(self, item: int, scope: bytes, body: Body, *, is_restorable: bool) -> None:
         self._blobs.hold(item, scope, body)
         self._ram_limit.admit(item, body.size_bytes)
+        if self._writer is not None:
+            due = [] if self._writer.failing else self._ram_limit.next_to_go()
+            if is_restorable and self._index.unsaved_tokens(item) >= self._stretch_tokens:
+                due += self._index.unsaved_for(item)
+            if due:
+                self._writer.plan(due)
         self._publish()
+
+    def _shorten(self, item: int, shorten: Callable[[Blob], Blob]) -> None:
+        """It keeps its name, by which the files that rest on it know it."""
+        entry, folder = self._blobs.entries[item], self._blobs.folder
+        had_file = entry.has_file
+        try:
+            old = folder.read(entry.name) if folder and entry.body is None else entry.body
+            assert old is not None
+            body = Body(shorten(old.blob))
+        except (OSError, MemoryError, EngineError) as error:
+            log.warning("dropped a segment that could not be shortened: %r", error)
+            self._blobs.drop(item)
+            return
+        self._blobs.keep_in_ram(item, body)
+        self._blobs.release_disk(item)
+        self._ram_limit.admit(item, body.size_bytes)
+        if self._writer is not None and had_file:
+            self._writer.plan(self._index.unsaved_for(item))
 
     def _publish(self) -> None:
         if self._blobs.incoming is not None:

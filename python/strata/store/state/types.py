@@ -53,13 +53,6 @@ class Segment:
 
 
 @dataclass(frozen=True, slots=True)
-class Restore:
-    segments: list[Segment]
-    checkpoint: Blob | None
-    logits: Logits | None
-
-
-@dataclass(frozen=True, slots=True)
 class Body:
     """The bytes of one segment or checkpoint."""
 

@@ -95,8 +95,8 @@ class Writer:
         self._lock.release()
         try:
             self._folder.write(header, entry.body)
-        except OSError as error:
-            failure = str(error)
+        except (OSError, MemoryError) as error:
+            failure = str(error) or "out of memory"
         finally:
             self._lock.acquire()
             self.writing = None
