@@ -9,6 +9,7 @@ import pytest
 
 from tests.api.wire import PATHS, SCHEMA, body, counting_reads, floor_of, post, thought
 from tests.support.agent import SLACK_TOKENS, call_text, filler
+from tests.support.replies import every_logprob
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -251,7 +252,7 @@ def test_streamed_log_probabilities_come_with_their_text(server, gpt):
     choices, count = [chunk.choices[0] for chunk in chunks], 0
     for choice in choices:
         entries = choice.logprobs.content if choice.logprobs else []
-        count += len(entries)
+        count += len(every_logprob(choice.to_dict())) if choice.logprobs else 0
         if choice.delta.content:
             assert b"".join(bytes(e.bytes) for e in entries).decode() == choice.delta.content
     assert count == len(server.last.reply_ids)
@@ -260,3 +261,30 @@ def test_streamed_log_probabilities_come_with_their_text(server, gpt):
     for chunk in gpt.completions.create(model="m", prompt="A", logprobs=1, stream=True):
         if (choice := chunk.choices[0]).text:
             assert "".join(choice.logprobs.tokens) == choice.text
+
+
+def test_a_prewarm_reads_the_prompt_and_is_complete(server, gpt, own):
+    reply = gpt.responses.create(input="Hello", prompt_cache_options={"prewarm": True}, **own)
+    assert (reply.status, reply.output, reply.usage.output_tokens) == ("completed", [], 0)
+    server.wait_idle()
+    with counting_reads(server) as reads:
+        gpt.responses.create(input="Hello", max_output_tokens=1, **own)
+    assert reads == [0]
+
+
+@pytest.mark.parametrize("protocol", PATHS)
+def test_reasoning_can_be_left_out_of_the_reply(server, protocol):
+    server.say(thought("Answer."))
+    reply = json.dumps(post(server, protocol, body(protocol, reasoning={"exclude": True})))
+    assert "Answer." in reply and "Let me see." not in reply
+
+
+def test_llama_servers_own_fields_change_the_reply(server):
+    def reply_ids(**fields):
+        post(server, "chat", body("chat", enable_thinking=False, temperature=0, **fields))
+        return server.last.reply_ids
+
+    assert len(reply_ids(n_predict=2)) == 2
+    ends = dict.fromkeys(server.vocabulary.end_tokens, 90)
+    assert len(reply_ids(n_predict=5, logit_bias=ends)) < 5
+    assert len(reply_ids(n_predict=5, logit_bias=ends, ignore_eos=True)) == 5

@@ -4,13 +4,17 @@ import copy
 import json
 import os
 import random
+from contextlib import suppress
 
 import pytest
 
+from strata.errors import InvalidRequestError
+from tests.api.test_nothing_is_lost import file_part, tool_change
 from tests.api.test_translation import ONE_CONVERSATION
-from tests.api.wire import PATHS, SCHEMA, events_in
+from tests.api.wire import PATHS, SCHEMA, events_in, parse
+from tests.support.sweeps import sweep
 
-ROUNDS = int(os.environ.get("STRATA_FUZZ_ROUNDS", "300"))
+ROUNDS = int(os.environ.get("STRATA_FUZZ_ROUNDS", sweep(40, 300)))
 
 SHARED = {
     "model": "m",
@@ -20,6 +24,10 @@ SHARED = {
     "top_p": 0.9,
     "repeat_penalty": 1.1,
     "repeat_last_n": 8,
+    "dry_multiplier": 0.5,
+    "dry_sequence_breakers": ["x"],
+    "mirostat": 0,
+    "samplers": "edskypmxt",
     "seed": 1,
     "logit_bias": {"5": 1},
     "stop": ["x"],
@@ -64,6 +72,7 @@ ODD_VALUES = [
     *("", " ", "\x00", "\ud83d", "é😀", "<|im_end|>", "</think>", "{{ 1 }}", '{"a": ', "[" * 3000),
     *("system", "user", "assistant", "tool", "none", "required", "text", "image", "custom"),
     *("thinking", "tool_use", "tool_result", "tool_reference", "reasoning", "item_reference"),
+    *("document", "tool_addition", "agent_message", "configuration_update", "data:", "namespace"),
     *([], [[]], [None], [""], {}, {"type": None}, {"$ref": "#"}, {"type": ["x"]}, {"messages": 1}),
 ]
 
@@ -105,3 +114,18 @@ def test_damaged_requests(server, path):
             assert "strata" in list(events_in(response.text.split("\n")))[-1], (raw, response.text)
         statuses.add(response.status_code)
     assert statuses == {200, 400}
+
+
+@pytest.mark.parametrize("protocol", PATHS)
+def test_damaged_files_items_and_changes_of_tools(protocol):
+    """Without a server, so that many more rounds fit."""
+    key, seed = "input" if protocol == "responses" else "messages", SEEDS[PATHS[protocol]]
+    more = [{"role": "user", "content": [file_part(protocol, b"text"), {"type": "memo", "a": 1}]}]
+    if protocol != "chat":
+        more += [tool_change(protocol, add="late"), tool_change(protocol, remove="late")]
+    rng, served = random.Random(protocol), 0
+    for _ in range(10 * ROUNDS):
+        with suppress(InvalidRequestError):
+            parse(protocol, damaged(seed | {key: seed[key] + more}, rng))
+            served += 1
+    assert ROUNDS < served < 9 * ROUNDS

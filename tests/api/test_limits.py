@@ -12,6 +12,7 @@ from strata.api import limits
 from strata.errors import InvalidRequestError
 from tests.api.wire import PATHS, body
 from tests.support.assets import ROOT, scripted
+from tests.support.sweeps import sweep
 
 awkward_text = st.text('"\\[]{},a\n')
 json_values = st.recursive(
@@ -29,7 +30,7 @@ def shape_of(value):
     return depth, max(len(inner), 1) + sum(values for _, values in inner)
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
+@settings(derandomize=True, deadline=None, max_examples=sweep(40, 200))
 @given(st.lists(json_values, max_size=3))
 def test_the_scan_finds_the_true_shape_and_no_more_in_a_cut_body(value):
     raw, (depth, values) = json.dumps(value).encode(), shape_of(value)

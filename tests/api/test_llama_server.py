@@ -31,7 +31,8 @@ def test_text_goes_to_tokens_and_back(server):
     assert post(server, "/detokenize", tokens=ids)["content"] == text
     assert len(post(server, "/tokenize", content=text, parse_special=False)["tokens"]) > len(ids)
     pieces = post(server, "/tokenize", content=text, with_pieces=True)["tokens"]
-    assert pieces[0] == {"id": ids[0], "piece": "Hello"} and isinstance(pieces[-2]["piece"], list)
+    assert pieces[0] == {"id": ids[0], "piece": server.text_of(ids[:1])}
+    assert isinstance(pieces[-2]["piece"], list)
     assert post(server, "/tokenize") == {"tokens": []}
 
 

@@ -124,3 +124,23 @@ def test_a_schema_with_a_huge_number_is_stored(server):
     tools = [{"type": "function", "name": "count", "parameters": schema}]
     response = post(server, "responses", body("responses", tools=tools, max_output_tokens=16))
     assert server.http.get(f"/v1/responses/{response['id']}").json()["tools"] == response["tools"]
+
+
+def test_a_one_off_is_not_stored(server, monkeypatch):
+    names = []
+    monkeypatch.setattr(server.service.records, "put_document", lambda _, n, *a: names.append(n))
+    request = body("responses", tools=TOOLS["responses"], strata_checkpoint=False, max_tokens=1)
+    response = post(server, "responses", request)
+    server.wait_idle()
+    assert (response["store"], names) == (False, [])
+
+
+def test_an_update_holds_for_the_rest_of_a_chain(server, first):
+    update = {"type": "configuration_update", "tools": {"remove": TOOLS["responses"]}}
+    server.say(thought("Done."))
+    items = [*result_for(first)["input"], update]
+    second = post(server, "responses", result_for(first, input=items))
+    assert_floor(server, second)
+    chained = {"previous_response_id": second["id"], "cache_salt": "s", "tool_choice": "required"}
+    request = body("responses", tools=TOOLS["responses"], **chained)
+    assert "was removed" in server.http.post(PATHS["responses"], json=request).text

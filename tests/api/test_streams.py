@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from tests.api.wire import PATHS, TOOLS, body, post, stream, thought
 from tests.support.agent import call_text
+from tests.support.replies import every_logprob
 
 TWO_CALLS = thought(
     f"On it 😀\n\n{call_text('shell', command='ls é')}\n{call_text('shell', command='pwd')}"
@@ -53,12 +54,15 @@ def test_chat(server, openai_client, reply):
     usage = {"include_usage": True}
     with completions.stream(**sdk_arguments("chat", stream_options=usage, **fields)) as events:
         summed = events.get_final_completion()
+    assert len(every_logprob(whole.choices[0].to_dict())) == whole.usage.completion_tokens
+    # Of the lists of log-probabilities, the SDK adds up only those that OpenAI defines.
+    for reply in (whole, summed):
+        reply.choices[0].logprobs.model_extra.clear()
     ignored = ("index", "logprob")
     assert comparable(summed.to_dict()["choices"], *ignored) == comparable(
         whole.to_dict()["choices"], *ignored
     )
     assert summed.usage == whole.usage
-    assert len(whole.choices[0].logprobs.content) == whole.usage.completion_tokens
     assert summed.model == whole.model == "any-name"
 
 
@@ -159,7 +163,8 @@ def test_raw_completions_stream_and_share_the_cache(server, openai_client):
     ids = server.tokenize(prompt)
     chunks = list(openai_client.completions.create(prompt=ids, stream=True, **request))
     assert whole.choices[0].text == "".join(chunk.choices[0].text for chunk in chunks)
-    assert whole.choices[0].logprobs.tokens == [" a", " small", " cat", " that"]
+    first_four = server.tokenize(" a small cat that slept")[:4]
+    assert whole.choices[0].logprobs.tokens == [server.text_of([id]) for id in first_four]
     assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason == "length"
     assert chunks[-1].timings["cache_n"] == len(ids)
 

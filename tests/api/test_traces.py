@@ -10,13 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.api.wire import counting_reads, events_in, floor_of
+from tests.api.wire import PATHS, counting_reads, events_in, floor_of, parse
 from tests.support.agent import SLACK_TOKENS, call_text
 from tests.support.assets import scripted
 from tests.support.server import serve
+from tests.support.sweeps import full_only
 
 FOLDER = os.environ.get("STRATA_TRACES")
 TRACES = sorted(Path(FOLDER).glob("*.jsonl")) if FOLDER else []
+# The others are only translated in `make test`: their replays take minutes together.
+QUICK = ("claude-code-esc", "codex-gpt", "langchain", "pi", "pi-messages", "pydantic-ai-responses")
 
 # Requests that do more than append, by file and line from 0. All others must read their floor.
 EDITS = {
@@ -41,7 +44,8 @@ EDITS = {
 
 @pytest.fixture(scope="module")
 def roomy():
-    with serve(scripted("hybrid", width=128), ctx_size=32768, flash_attn="on") as server:
+    model = scripted("hybrid", width=128, vocabulary="starcoder")
+    with serve(model, ctx_size=32768, flash_attn="on") as server:
         yield server
 
 
@@ -135,11 +139,18 @@ class Replay:
 
 
 @pytest.mark.skipif(not FOLDER, reason="STRATA_TRACES is not set")
-def test_the_folder_holds_traces():
-    assert TRACES
+def test_no_request_is_refused():
+    lines = [json.loads(line) for trace in TRACES for line in trace.read_text().splitlines()]
+    assert lines
+    for line in lines:
+        protocol = next(name for name, path in PATHS.items() if line["path"].startswith(path))
+        assert parse(protocol, line["body"]).prompt.messages
 
 
-@pytest.mark.parametrize("trace", TRACES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "trace",
+    [pytest.param(t, id=t.stem, marks=() if t.stem in QUICK else full_only) for t in TRACES],
+)
 def test_every_request_is_answered_and_appends_read_the_floor(roomy, trace):
     replay, beyond_floor = Replay(roomy, trace.stem), set()
     edits = EDITS.get(trace.stem, {})

@@ -64,6 +64,7 @@ async def delete_response(request: Http, id: ResponseId) -> Json:
     service: Service = request.app.state.service
     turn_id = id.removeprefix(ID_PREFIX)
     service.monitor.forget(scope.owner, turn_id)
+    await service.forget(scope, [turn_id])
     return {"id": id, "object": "response.deleted", "deleted": True}
 
 
