@@ -147,6 +147,10 @@ def test_an_unknown_or_hosted_item_is_shown_and_an_empty_one_is_not():
     ]
 
 
+def test_an_item_with_only_a_text_is_the_users():
+    assert said("responses", {"content": "Hello"}) == [("user", "Hello")]
+
+
 def test_hosted_blocks_are_shown_at_any_depth():
     state = {"type": "browser_state", "tabs": ["tab"]}
     blocks = [

@@ -122,7 +122,9 @@ def to_request(body: ChatBody, owner: str, sees_images: bool = False) -> Request
 
 def _assistant(builder: ConversationBuilder, message: ChatMessage, source: str) -> Message:
     reasoning = message.reasoning_content or message.reasoning
-    turn = AssistantTurn(source, [builder.parts.assistant_text(message.content or message.refusal)])
+    turn = AssistantTurn(
+        source, [builder.parts.assistant_text(message.content), message.refusal or ""]
+    )
     if isinstance(reasoning, str):
         turn.reasoning.append(reasoning)
     older = [Call(message.function_call, source)] if message.function_call else []

@@ -61,7 +61,7 @@ class Item(Struct, gc=False, omit_defaults=True):
         """The type, or else the one that the other fields imply."""
         if self.type:
             return self.type
-        if self.role:
+        if self.role or isinstance(self.content, str):
             return "message"
         if self.output is not None:
             return "function_call_output"
