@@ -73,7 +73,7 @@ def test_state_files_of_version_1(tmp_path, start):
     for name, digits in STATE_FILES.items():
         (folder / name).write_bytes(bytes.fromhex(digits))
 
-    restore = start().store.load(SCOPE, np.array([5, 6, 7]), 3)
+    restore = start().load(np.array([5, 6, 7]), 3)
     segments = [
         (segment.start, segment.end, segment.blob.tobytes()) for segment in restore.segments
     ]
@@ -88,7 +88,7 @@ def test_a_state_file_of_version_2(tmp_path, start):
     path.write_bytes(bytes.fromhex(LAYERS_DIGITS))
 
     cells = images.slice_ids(images.key_of(images.digest_of(IMAGE), b"projector"), 0, 4, 2)
-    [segment] = start(Layout.SEGMENTS).store.load(SCOPE, np.insert(cells, 0, 5), 5).segments
+    [segment] = start(Layout.SEGMENTS).load(np.insert(cells, 0, 5), 5).segments
     assert [part.tobytes() for part in split(segment.blob, b"f" * 16)] == [b"model", b"head"]
 
 
