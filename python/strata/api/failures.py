@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from strata.api.limits import body_limit
 from strata.errors import ContextOverflowError, InvalidRequestError, OverloadedError, StrataError
-from strata.monitor.lines import quoted
 from strata.settings import MIB
 
 logger = logging.getLogger(__name__)
@@ -110,10 +109,6 @@ def failure_response(http: Request[Any, Any, Any], error: Exception) -> Response
     # These hold the request's frames in a cycle, so its megabytes would wait for a collection.
     error.__traceback__ = error.__context__ = error.__cause__ = None
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
-    # Other failures have their line already, and the page asks without a key until it has one.
-    if failure.status < 500 and http.method == "POST":
-        path, message = quoted(http.scope["path"]), quoted(failure.message)
-        logger.warning("%s refused with %d: %s", path, failure.status, message)
     if failure.status == 503:
         headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
     if http.scope["path"].startswith("/v1/messages") or "anthropic-version" in http.headers:
