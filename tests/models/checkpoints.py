@@ -1,10 +1,11 @@
 """Tiny random checkpoints, and what Transformers would compute from them."""
 
 import json
+import struct
 from functools import cache
 
 import numpy as np
-from gguf import TokenType
+from gguf import GGUFReader, GGUFValueType, TokenType
 
 from tests.support.assets import vocabulary_path
 from tests.support.scripted_model import Vocabulary
@@ -12,7 +13,7 @@ from tests.support.scripted_model import Vocabulary
 CONFIG = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
-    "vocab_size": 49160,
+    "vocab_size": 4008,
     "hidden_size": 64,
     "intermediate_size": 96,
     "num_hidden_layers": 2,
@@ -77,9 +78,32 @@ def save_safetensors(path, weights, dtype):
 
 
 @cache
-def tokenizer_files():
-    """StarCoder's vocabulary, in the files and with the pipeline of a SmolLM2."""
-    vocab = Vocabulary.starcoder(vocabulary_path("starcoder"))
+def tokenizer_fields(name):
+    """Those of one of llama.cpp's vocabularies, over which `GGUFReader` takes up to 20 seconds."""
+
+    def value(kind):
+        if kind == GGUFValueType.STRING:
+            return file.read(value(GGUFValueType.UINT64)).decode()
+        if kind == GGUFValueType.ARRAY:
+            inner, count = struct.unpack("<IQ", file.read(12))
+            return [value(inner) for _ in range(count)]
+        dtype = np.dtype(GGUFReader.gguf_scalar_to_np[kind])
+        return struct.unpack(dtype.char, file.read(dtype.itemsize))[0]
+
+    with vocabulary_path(name).open("rb") as file:
+        (count,) = struct.unpack("<16xQ", file.read(24))
+        pairs = [
+            (value(GGUFValueType.STRING), value(value(GGUFValueType.UINT32))) for _ in range(count)
+        ]
+    return {key.removeprefix("tokenizer.ggml."): field for key, field in pairs}
+
+
+@cache
+def tokenizer_files(size):
+    """StarCoder's first tokens, in the files and with the pipeline of a SmolLM2."""
+    fields = tokenizer_fields("starcoder")
+    tokens = [fields["tokens"][0], "<|im_start|>", "<|im_end|>", *fields["tokens"][3:]]
+    vocab = Vocabulary(tokens, fields["token_type"], fields["merges"]).reduced(size, "")
     ids = {text: token for token, text in enumerate(vocab.tokens)}
     steps = [
         {"type": "Digits", "individual_digits": True},
@@ -101,7 +125,8 @@ def tokenizer_files():
 def save_checkpoint(folder, config, weights, dtype="BF16", shards=1):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    for name, text in tokenizer_files().items():
+    # As in real models, the embeddings have some rows that no token has.
+    for name, text in tokenizer_files(config["vocab_size"] - 8).items():
         (folder / name).write_text(text)
     for shard in range(shards):
         part = f"-{shard + 1:05}-of-{shards:05}" if shards > 1 else ""

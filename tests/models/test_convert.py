@@ -15,6 +15,7 @@ from tests.models.checkpoints import (
     random_weights,
     reference_logits,
     save_checkpoint,
+    tokenizer_fields,
 )
 from tests.support.assets import vocabulary_path
 
@@ -121,8 +122,7 @@ def llama3_json(fields):
     ("name", "describe"), [("llama-spm", sentencepiece_json), ("llama-bpe", llama3_json)]
 )
 def test_a_tokenizer_gives_the_ids_of_llama_cpps_own(tmp_path, name, describe):
-    reader = gguf.GGUFReader(vocabulary_path(name))
-    fields = {key.removeprefix("tokenizer.ggml."): f.contents() for key, f in reader.fields.items()}
+    fields = tokenizer_fields(name)
     model, pre_tokenizer = describe(fields)
     config = CONFIG | {"vocab_size": len(fields["tokens"]), "tie_word_embeddings": True}
     folder = save_checkpoint(tmp_path / "tiny", config, random_weights(config))
@@ -135,7 +135,9 @@ def test_a_tokenizer_gives_the_ids_of_llama_cpps_own(tmp_path, name, describe):
         assert ours.tokenize(text).tolist() == theirs.tokenize(text).tolist()
 
 
-def test_a_tokenizer_that_splits_digits_gives_the_ids_of_llama_cpps_own(folder, tmp_path):
+def test_a_tokenizer_that_splits_digits_gives_the_ids_of_llama_cpps_own(tmp_path):
+    config = CONFIG | {"vocab_size": 49160, "tie_word_embeddings": True}
+    folder = save_checkpoint(tmp_path / "tiny", config, random_weights(config))
     ours = load_vocabulary(resolve(str(folder), tmp_path).path)
     theirs = load_vocabulary(vocabulary_path("starcoder"))
     for text in TEXTS:

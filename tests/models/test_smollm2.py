@@ -9,6 +9,7 @@ from tests.support.agent import SLACK_TOKENS
 from tests.support.assets import SMOLLM2, smollm2
 from tests.support.programs import needs_hub
 from tests.support.server import serve
+from tests.support.sweeps import sweep
 
 CITIES = ["Paris", "Rome", "Oslo"]
 WEATHER = {
@@ -42,7 +43,7 @@ def test_a_plain_question_gets_a_sensible_answer(server):
     assert "Paris" in complete(server, [question], max_tokens=16).choices[0].message.content
 
 
-def test_five_forced_tool_rounds_read_the_floor(server):
+def test_forced_tool_rounds_read_the_floor(server):
     messages = [{"role": "user", "content": "What is the weather in Rome?"}]
     options = {
         "tools": [{"type": "function", "function": WEATHER}],
@@ -50,7 +51,7 @@ def test_five_forced_tool_rounds_read_the_floor(server):
         "max_tokens": 100,
     }
     floor = None
-    for number in range(5):
+    for number in range(sweep(2, 5)):
         server.wait_idle()
         before = server.decoded_tokens
         reply = complete(server, messages, **options)
