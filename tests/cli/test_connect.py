@@ -196,6 +196,7 @@ def test_every_model_of_claude_codes_is_this_one(name, told):
     for family in ("HAIKU", "SONNET", "OPUS", "FABLE"):
         assert variables[f"ANTHROPIC_DEFAULT_{family}_MODEL"] == told
     assert variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == "65536"
+    assert variables["CLAUDE_CODE_AUTO_COMPACT_WINDOW"] == "100000"
     assert variables["CLAUDE_CODE_DISABLE_1M_CONTEXT"] == "1"
     assert variables["CLAUDE_CODE_USE_BEDROCK"] == "0"
 

@@ -1,53 +1,36 @@
-"""One real agent against one server. Run inside a network namespace that has only loopback.
+"""What one real agent and one server go through. `agents.isolated` runs these."""
 
-Usage: session.py CLIENT MODEL EXECUTABLE NODE_FOLDER FOLDER [slow | PROJECTOR]
-It writes FOLDER/outcome.json.
-"""
-
-import json
 import os
-import subprocess
-import sys
+import re
+import time
 from pathlib import Path
+from threading import Thread
 
-from click.testing import CliRunner
 from msgspec.structs import replace
 
-from strata.cli.connect import connect
+from strata.api.server import Server
+from strata.errors import OverloadedError
 from strata.events import Finished
+from strata.system.listener import bind
 from tests.api.wire import floor_of
+from tests.clients.agents import ALIAS, API_KEY, finish
+from tests.support.assets import ROOT
+from tests.support.process import launch, wait_for
 from tests.support.server import serve
 
-TOOL_ROUNDS = 3
 IDLE_TIMEOUT_MS = 6000
 SLOW_BATCH_SECONDS = 1.0
+# Longer than pi and Codex go on retrying by default.
+OUTAGE_SECONDS = 15
+MID_CALL = "in the middle of a call"
 PROMPT = "Look around."
 
-CONFIGURATION_FILES = {
-    "claude": "claude.env",
-    "codex": ".codex/config.toml",
-    "opencode": ".config/opencode/opencode.json",
-    "pi": ".pi/agent/models.json",
-}
-ARGUMENTS = {
-    "claude": ["--allowedTools=Bash", "--permission-mode", "default", "-p"],
-    "codex": ["exec", "--skip-git-repo-check"],
-    "opencode": ["run"],
-    "pi": ["--provider", "strata", "--model", "local-model", "-p"],
-}
-OFFLINE = {
-    "PI_OFFLINE": "1",
-    **{
-        f"OPENCODE_DISABLE_{feature}": "1"
-        for feature in ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")
-    },
-}
 IMPATIENT_ARGUMENTS = {
     "claude": [],
     "codex": ["-c", f"model_providers.strata.stream_idle_timeout_ms={IDLE_TIMEOUT_MS}"],
 }
 # Claude Code gives up this soon only under its watchdog on bytes.
-IMPATIENT_ENVIRONMENT = {
+IMPATIENT_VARIABLES = {
     "CLAUDE_ENABLE_STREAM_WATCHDOG": "1",
     "CLAUDE_ENABLE_BYTE_WATCHDOG": "1",
     "CLAUDE_BYTE_STREAM_IDLE_TIMEOUT_MS": str(IDLE_TIMEOUT_MS),
@@ -55,20 +38,23 @@ IMPATIENT_ENVIRONMENT = {
 }
 
 
+def without_calls(request, call_marker):
+    return replace(request, sampling=replace(request.sampling, logit_bias={call_marker: -1000.0}))
+
+
 def watch(server, tool_rounds):
-    """Have the model answer after some rounds, and list the requests that offer tools."""
-    rounds, start = [], server.service.start
+    """Have the model answer after some rounds, and list the requests that are served."""
+    requests, start = [], server.service.start
     (call_marker,) = server.tokenize("<tool_call>")
 
     async def watched_start(request):
         results = [message.text for message in request.prompt.messages if message.role == "tool"]
+        entry = {"results": results, "has_tools": bool(request.prompt.tools)}
         if len(results) >= tool_rounds or not request.prompt.tools:
-            banned = replace(request.sampling, logit_bias={call_marker: -1000.0})
-            request = replace(request, sampling=banned)
+            request = without_calls(request, call_marker)
         reply = await start(request)
-        entry, next_events = {"results": results}, reply.next_events
-        if request.prompt.tools:
-            rounds.append(entry)
+        next_events = reply.next_events
+        requests.append(entry)
 
         async def watched_events(timeout_seconds):
             events = await next_events(timeout_seconds)
@@ -84,55 +70,87 @@ def watch(server, tool_rounds):
         return reply
 
     server.service.start = watched_start
-    return rounds
+    return requests
 
 
-def run_client(server, client, executable, node_folder, home, *words, slow=False):
-    """In `home`/project. `words` end the client's command line."""
-    configuration = home / CONFIGURATION_FILES[client]
-    configuration.parent.mkdir(parents=True, exist_ok=True)
-    printed = CliRunner().invoke(connect, [client, "--url", server.url, "--api-key", "sesame"])
-    configuration.write_text(printed.stdout)
-    project = home / "project"
-    project.mkdir(exist_ok=True)
-
-    environment = {"HOME": str(home), "PATH": f"{node_folder}:/usr/bin:/bin", **OFFLINE}
-    command = [executable, *ARGUMENTS[client]]
-    if slow:
-        environment |= IMPATIENT_ENVIRONMENT
-        command += IMPATIENT_ARGUMENTS[client]
-    if client == "claude":
-        command = ["sh", "-c", '. "$0" && exec "$@"', configuration, *command]
-    return subprocess.run(
-        [*command, *words],
-        cwd=project,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=1800,
-    )
+def serving(model, **settings):
+    """At the default context, unless another is given."""
+    usual = {"alias": ALIAS, "api_keys": (API_KEY,), "ctx_size": None, "flash_attn": "on"}
+    return serve(Path(model), **usual | settings)
 
 
-def isolated(*command):
-    """The command, in a network namespace that has only loopback."""
-    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    return [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *command]
+def tool_loop(agent, model, tool_rounds, projector=None):
+    with serving(model, mmproj=projector and Path(projector)) as server:
+        requests = watch(server, tool_rounds)
+        finish(agent.start(server.url, PROMPT))
+    return requests
 
 
-def main(client, model, executable, node_folder, folder, option=None):
-    slow = option == "slow"
-    settings = {"alias": "local-model", "api_keys": ("sesame",), "heartbeat_seconds": 1.0}
-    home = Path(folder) / "home"
-    if option and not slow:
-        settings["mmproj"] = Path(option)
-    with serve(Path(model), ctx_size=65536, flash_attn="on", **settings) as server:
-        rounds = watch(server, 0 if slow else TOOL_ROUNDS)
-        server.slow_decode(SLOW_BATCH_SECONDS if slow else 0)
-        run = run_client(server, client, executable, node_folder, home, PROMPT, slow=slow)
-    outcome = {"status": run.returncode, "output": run.stdout + run.stderr, "rounds": rounds}
-    (Path(folder) / "outcome.json").write_text(json.dumps(outcome))
+def slow_prefill(agent, model):
+    with serving(model, heartbeat_seconds=1.0) as server:
+        requests = watch(server, 0)
+        server.slow_decode(SLOW_BATCH_SECONDS)
+        words = *IMPATIENT_ARGUMENTS[agent.name], PROMPT
+        finish(agent.start(server.url, *words, variables=IMPATIENT_VARIABLES))
+    return requests
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def restart(agent, model, model_with_a_long_call):
+    """`strata serve` gets a SIGTERM in mid-call. Gives the requests of the server that follows."""
+    folder = Path(agent.home).parent
+    hook = "import sys\nif 'strata.cli.worker' in sys.orig_argv: import tests.clients.slow_call"
+    (folder / "sitecustomize.py").write_text(hook)
+    paths = os.pathsep.join(map(str, (folder, ROOT, os.environ.get("PYTHONPATH", ROOT))))
+    flags = "--alias", ALIAS, "--threads", 1, "--flash-attn", "on", "--spec-type", "none"
+    with launch(
+        model_with_a_long_call, *flags, cache_dir=folder / "cache", env={"PYTHONPATH": paths}
+    ) as first:
+        process = agent.start(first.url, PROMPT)
+        first.wait_for_log(MID_CALL)
+        assert first.stop() == 0
+    time.sleep(OUTAGE_SECONDS)
+
+    with serving(model) as second:
+        requests = watch(second, 1)
+        # Only now does it get the agent's port, so that no request goes unwatched.
+        http = Server(second.service, bind("127.0.0.1", first.http.base_url.port))
+        thread = Thread(target=http.run, daemon=True)
+        thread.start()
+        finish(process)
+        http.should_exit = True
+        thread.join()
+    return requests
+
+
+def full_queue(agent, model):
+    """Another request has the only place for a while. Gives the refusals and the requests."""
+    endless = {"prompt": "a", "max_tokens": 60000, "stream": True, "logit_bias": {"500": 100}}
+    with serving(model, parallel=1, max_queue=0) as server:
+        server.slow_decode(0.2)
+        key = {"x-api-key": API_KEY}
+        with server.http.stream("POST", "/v1/completions", json=endless, headers=key):
+            requests, refusals = watch(server, 1), []
+            start = server.service.start
+
+            async def counting_start(request):
+                try:
+                    return await start(request)
+                except OverloadedError:
+                    refusals.append(bool(request.prompt.tools))
+                    raise
+
+            server.service.start = counting_start
+            process = agent.start(server.url, PROMPT)
+            wait_for(lambda: any(refusals) or process.poll() is not None, "a refusal")
+            time.sleep(OUTAGE_SECONDS)
+        server.slow_decode(0)
+        finish(process)
+    return sum(refusals), requests
+
+
+def contexts(agent, model, alias, names):
+    """The context that Claude Code reports under each name."""
+    with serving(model, alias=alias, ctx_size=49152) as server:
+        reports = (finish(agent.start(server.url, "--model", name, "/context")) for name in names)
+        sizes = [re.search(r"Tokens:\S* \S+ / (\S+)", report)[1] for report in reports]
+    return dict(zip(names, sizes, strict=True))

@@ -12,12 +12,13 @@ from langchain_openai import ChatOpenAI
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from tests.clients.session import TOOL_ROUNDS, watch
+from tests.clients.session import watch
 from tests.support.agent import SLACK_TOKENS
 from tests.support.assets import scripted
 from tests.support.server import serve
 
 PROMPT = "Take notes."
+TOOL_ROUNDS = 3
 
 
 def write_file(path: str, content: str) -> str:

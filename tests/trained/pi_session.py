@@ -1,67 +1,61 @@
-"""Real pi reads a file; the server restarts; pi edits the file. Run with `isolated`.
+"""Real pi writes a file; the server restarts; pi reads another. `agents.isolated` runs this."""
 
-Usage: pi_session.py EXECUTABLE NODE_FOLDER HOME. Writes HOME/rounds.json.
-"""
-
-import json
-import sys
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
-from strata.request import ToolChoice
 from tests.api.wire import counting_reads, floor_of
-from tests.clients.session import run_client
+from tests.clients.agents import finish
 from tests.trained.smollm3 import serve_without_flags
 
+# Asked for a change in a later turn, SmolLM3 is about as likely to say that it has made it. So the
+# change comes first, and the later turn asks for what only a call can tell.
 STEPS = (
-    ['Call the read tool with path "a.ini". Then say which port it sets.'],
-    [
-        "--continue",
-        'Call the edit tool with path "a.ini" and edits '
-        '[{"oldText": "port = 8080", "newText": "port = 9090"}].',
-    ],
+    ['Call the write tool with path "a.ini" and content "port = 9090". Then say that it is done.'],
+    ["--continue", 'Call the read tool with path "b.ini". Then say which port it sets.'],
 )
 
 
-def leave_nothing_to_chance(server):
-    """pi sends no temperature and no seed, and its prompt holds the date and this folder.
+def sample_greedily(server):
+    """pi sends no temperature and no seed. Gives by how much each reply's first token wins."""
+    leads, make_sampler = [], server.service.model.sampler
 
-    Asked to edit, SmolLM3 is about as likely to say that it did, so that call is required.
-    """
-    start = server.service.start
+    class Greedy:
+        def __init__(self, sampling, prompt):
+            self._real = make_sampler(replace(sampling, temperature=0), prompt)
+            self.accept, self._is_first = self._real.accept, True
 
-    def steady_start(request):
-        if request.prompt.messages[-1].text == STEPS[1][-1]:
-            request = replace(request, tool_choice=ToolChoice("required", parallel=False))
-        return start(replace(request, sampling=replace(request.sampling, temperature=0)))
+        def sample(self, logits, *arguments):
+            if self._is_first:
+                leads.append(float(np.ptp(np.sort(logits)[-2:])))
+                self._is_first = False
+            return self._real.sample(logits, *arguments)
 
-    server.service.start = steady_start
+    server.service.model.sampler = Greedy
+    return leads
 
 
-def main(executable, node_folder, folder):
-    home, steps = Path(folder), []
+def write_restart_and_read(agent):
+    steps = []
     for words in STEPS:
-        with serve_without_flags(home / "cache") as server, counting_reads(server) as reads:
-            leave_nothing_to_chance(server)
-            run = run_client(
-                server, "pi", executable, node_folder, home, "--thinking", "off", *words
-            )
-            assert run.returncode == 0, run.stdout + run.stderr
+        with (
+            serve_without_flags(Path(agent.home, "cache")) as server,
+            counting_reads(server) as reads,
+        ):
+            leads = sample_greedily(server)
+            finish(agent.start(server.url, "--thinking", "off", *words))
             endings = server.monitor.endings.values()
             steps.append(
                 [
                     {
                         "read": read,
+                        "lead": lead,
                         "floor": floor_of(server, ending.prompt_ids.tolist()),
                         "prompt": server.text_of(ending.prompt_ids),
                         "reply": server.text_of(ending.reply_ids),
                     }
-                    for read, ending in zip(reads, endings, strict=True)
+                    for read, lead, ending in zip(reads, leads, endings, strict=True)
                 ]
             )
-    (home / "rounds.json").write_text(json.dumps(steps))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    return steps

@@ -12,6 +12,7 @@ from tests.support.assets import CACHE
 from tests.support.images import counted, noise, part, seeing
 from tests.support.process import ServerProcess, wait_for
 from tests.support.programs import program
+from tests.support.replies import every_logprob
 from tests.support.server import serve
 from tests.trained.smolvlm import smolvlm
 
@@ -79,9 +80,8 @@ def test_counts_and_the_first_token_agree_with_llama_server(name):
     finally:
         peer.kill()
     assert ours["usage"]["prompt_tokens"] == theirs["usage"]["prompt_tokens"]
-    mine, other = (
-        reply["choices"][0]["logprobs"]["content"][-1]["top_logprobs"] for reply in (ours, theirs)
-    )
+    mine = every_logprob(ours["choices"][0])[-1]["top_logprobs"]
+    other = theirs["choices"][0]["logprobs"]["content"][-1]["top_logprobs"]
     assert [top["token"] for top in mine] == [top["token"] for top in other]
     assert [top["logprob"] for top in mine] == pytest.approx(
         [top["logprob"] for top in other], abs=0.05

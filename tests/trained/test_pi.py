@@ -1,33 +1,29 @@
-"""Real pi, configured by `strata connect pi`, with a trained model behind it."""
+"""Real pi, configured by `strata connect pi`, with a trained model behind it. No call is forced."""
 
-import json
-import subprocess
-import sys
-
-from tests.clients import install
-from tests.clients.session import isolated
+from tests.clients.agents import isolated
 from tests.support.agent import SLACK_TOKENS
-from tests.support.assets import ROOT
+from tests.trained.pi_session import write_restart_and_read
 from tests.trained.smollm3 import smollm3
 
-SETTINGS = "[server]\nhost = localhost\nport = {}\n"
+SETTINGS = "[server]\nhost = localhost\nport = 7351\n"
+# In logits. Rounding moves one by about 0.13 here, and pi's prompt has the date and the folder.
+LEAST_LEAD = 0.5
 
 
-def test_it_reads_and_edits_a_file_at_the_floor_across_a_restart(tmp_path):
-    file = tmp_path / "project" / "a.ini"
-    file.parent.mkdir()
-    file.write_text(SETTINGS.format(8080))
+def test_it_writes_and_reads_files_at_the_floor_across_a_restart(tmp_path):
+    project = tmp_path / "home/project"
+    project.mkdir(parents=True)
+    (project / "b.ini").write_text(SETTINGS)
     # Fetched here, since the session has no network.
     smollm3()
-    arguments = install.executable("pi"), install.node_folder("pi"), tmp_path
-    module = sys.executable, "-m", "tests.trained.pi_session"
-    subprocess.run(isolated(*module, *arguments), cwd=ROOT, check=True)
+    before, after = isolated(write_restart_and_read, "pi", tmp_path)
 
-    before, after = json.loads((tmp_path / "rounds.json").read_text())
     for entry in before + after:
-        print(entry["read"], entry["floor"], repr(entry["reply"]))
-    assert SETTINGS.format(8080).strip() in before[-1]["prompt"]
-    assert file.read_text() == SETTINGS.format(9090)
+        print(entry["read"], entry["floor"], f"{entry['lead']:.2f}", repr(entry["reply"]))
+    assert (project / "a.ini").read_text().strip() == "port = 9090"
+    assert SETTINGS.strip() in after[-1]["prompt"]
+    assert "7351" in after[-1]["reply"]
+    assert min(before[0]["lead"], after[0]["lead"]) > LEAST_LEAD
     assert "<think>" not in "".join(entry["reply"] for entry in before + after)
     for entry in before[1:] + after:
         assert entry["read"] <= entry["floor"] + SLACK_TOKENS < before[0]["read"]

@@ -47,7 +47,7 @@ def _list_models(url: str, api_key: str) -> bytes:
                     say_once()
                 connection.sock.settimeout(None)
                 response = connection.getresponse()
-                body = response.read()
+                body: bytes = response.read()
         except ConnectionError:
             if (failures := failures + 1) == _ATTEMPTS:
                 raise

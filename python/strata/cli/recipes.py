@@ -15,6 +15,7 @@ _PI_MARGIN_TOKENS, _PI_RESERVE_TOKENS, _PI_RECENT_TOKENS = 4096, 16384, 20000
 _CODEX_RETRIES, _PI_RETRIES = 10, 6
 # Claude Code takes such a name for one of Anthropic's models, and assumes that model's context.
 _CLAUDE_NAME = re.compile("claude|^(haiku|sonnet|opus|opusplan|fable|best|default)$", re.IGNORECASE)
+_CLAUDE_LEAST_WINDOW = 100_000
 # Any of these in the user's shell would beat the base URL.
 _CLAUDE_CLOUDS = "BEDROCK VERTEX FOUNDRY MANTLE ANTHROPIC_AWS ANTHROPIC_GOOGLE_CLOUD"
 
@@ -63,6 +64,8 @@ def claude(server: Server, output_tokens: int) -> Variables:
         "DISABLE_ERROR_REPORTING": 1,
         "DISABLE_AUTOUPDATER": 1,
     }
+    # The only bound that also holds under a full id of Anthropic's, such as claude-opus-4-6.
+    values["CLAUDE_CODE_AUTO_COMPACT_WINDOW"] = max(_CLAUDE_LEAST_WINDOW, server.context_tokens)
     return Variables(values, "claude", "Use any permission mode but auto.")
 
 

@@ -25,15 +25,18 @@ def _for_sh(name: str, value: str) -> str:
 
 
 def _for_powershell(name: str, value: str) -> str:
-    # In ASCII and on one line, since PowerShell reads a pipe by lines, in the console's code page.
+    # In ASCII, since PowerShell reads a pipe in the console's code page.
     text = re.sub(r'[^ -~]|["$`]', lambda m: f"$([char]::ConvertFromUtf32({ord(m[0])}))", value)
     return f'$env:{name} = "{text}"'
 
 
 SHELLS = {
-    "sh": Shell(_for_sh, "false", 'eval "$({})" && {}'),
+    "sh": Shell(_for_sh, "false", 'eval "$({} || echo false)" && {}'),
     "powershell": Shell(
-        _for_powershell, 'throw "strata connect failed"', "{} | Invoke-Expression; {}"
+        _for_powershell,
+        'throw "strata connect failed"',
+        # Without Out-String, the throw counts as the running program's failure, and ends no line.
+        "{} | Out-String | Invoke-Expression; if ($?) {{ {} }}",
     ),
 }
 

@@ -1,0 +1,102 @@
+"""Running a real agent, set up by `strata connect` alone, with an empty home and no network."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+from click.testing import CliRunner
+
+from strata.cli.connect import connect
+from tests.clients import install
+from tests.support.assets import ROOT
+
+# Neither may be taken for a variable, a command or a pattern.
+API_KEY = "!open $sesame {env:HOME}"
+ALIAS = "owner/a \"b\" 'c' $(d) {env:HOME}:Q4 é"
+
+ARGUMENTS = {
+    "claude": ["--allowedTools=Bash", "--permission-mode", "default", "-p"],
+    "codex": ["exec", "--skip-git-repo-check"],
+    "opencode": ["run"],
+    "pi": ["-p"],
+}
+OFFLINE = {
+    "PI_OFFLINE": "1",
+    **{
+        f"OPENCODE_DISABLE_{feature}": "1"
+        for feature in ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")
+    },
+}
+
+
+@dataclass(frozen=True)
+class Agent:
+    name: str
+    executable: str
+    node_folder: str
+    home: str
+
+    def start(self, url, *words, variables=None):
+        """In `home`/project. `words` end the agent's command line."""
+        printed = CliRunner().invoke(connect, [self.name, "--url", url, "--api-key", API_KEY])
+        assert printed.exit_code == 0, printed.stderr
+        command = [self.executable, *ARGUMENTS[self.name], *words]
+        # As the hints say: the first file is on standard output, and a second follows its hint.
+        texts = printed.stdout, printed.stderr.splitlines()[-1]
+        paths = re.findall(r"~/(\S+\.(?:json|toml))", printed.stderr)
+        for path, text in zip(paths, texts, strict=False):
+            file = Path(self.home, path)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text)
+        if not paths:
+            command = ["sh", "-c", 'eval "$0" && exec "$@"', printed.stdout, *command]
+
+        project = Path(self.home, "project")
+        project.mkdir(parents=True, exist_ok=True)
+        environment = {"HOME": self.home, "PATH": f"{self.node_folder}:/usr/bin:/bin", **OFFLINE}
+        return subprocess.Popen(
+            command,
+            cwd=project,
+            env=environment | (variables or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+
+def finish(process):
+    """The output of an agent that must succeed."""
+    try:
+        output = process.communicate(timeout=1800)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return output
+
+
+def isolated(scenario, name, folder, *arguments):
+    """`scenario(agent, *arguments)`, in a network namespace that has only loopback."""
+    programs = install.executable(name), install.node_folder(name)
+    agent = [name, *map(str, programs), str(folder / "home")]
+    outcome = folder / "outcome.json"
+    order = [scenario.__module__, scenario.__name__, agent, arguments, outcome]
+    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    loopback = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    module = [sys.executable, "-m", __name__, json.dumps(order, default=str)]
+    subprocess.run([*unshare, *loopback, *module], cwd=ROOT, check=True)
+    return json.loads(outcome.read_text())
+
+
+def _main(module, function, agent, arguments, outcome):
+    scenario = getattr(import_module(module), function)
+    Path(outcome).write_text(json.dumps(scenario(Agent(*agent), *arguments)))
+
+
+if __name__ == "__main__":
+    _main(*json.loads(sys.argv[1]))
