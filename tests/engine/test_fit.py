@@ -297,15 +297,15 @@ def test_a_fixture_is_fitted_to_the_ram_unless_that_is_off(monkeypatch):
         (16, 50, (8192, 2048)),
         (16, 800, (8192, 26624)),
         (64, 800, (32768, 8192)),
-        (0, 0, (256, 2048)),
-        (0, 150, (256, 32768)),
+        (0, 0, (0, 2048)),
+        (0, 150, (0, 32768)),
     ],
 )
 def test_the_caches_defaults_follow_the_ram_and_a_checkpoint(free_gib, checkpoint_mib, expected):
-    def chosen(**given):
+    def chosen(context_tokens=65536, **given):
         settings = Settings(model=scripted(), **given)
-        settings = sized(settings, free_gib * GIB, checkpoint_mib * MIB, 65536)
+        settings = sized(settings, free_gib * GIB, checkpoint_mib * MIB, context_tokens)
         return settings.cache_ram_mib, settings.checkpoint_every
 
-    assert chosen() == expected
+    assert chosen() == chosen(262144) == expected
     assert chosen(cache_ram_mib=0, checkpoint_every=5) == (0, 5)

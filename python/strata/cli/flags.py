@@ -289,7 +289,7 @@ _CACHE = (
         "--checkpoint-every",
         "Prompt tokens between checkpoints.",
         Count(1),
-        shown="2048, or more so that a full context's take a quarter of --cache-ram",
+        shown="2048, or more so that those of 65536 tokens take a quarter of --cache-ram",
     ),
     _flag(
         "--snapshots",

@@ -51,7 +51,7 @@ class _Saved:
 
 
 def check_restores(memory: Memory, vocabulary_size: int, part_tokens: int) -> Findings:
-    """Read two parts and a short tail, then reach the same logits in each way the engine does.
+    """Prefill two parts and a short tail, then reach the same logits in each way the engine does.
 
     |-- first --|-- second --|- tail -|
                 ^ roll back  ^ restore, fork
@@ -63,15 +63,17 @@ def check_restores(memory: Memory, vocabulary_size: int, part_tokens: int) -> Fi
 
     def compare(name: str, sequence: int, *ends: int) -> None:
         try:
-            errors[name] = float(np.abs(_read(memory, sequence, tokens, ends) - expected).max())
+            errors[name] = float(np.abs(_evaluate(memory, sequence, tokens, ends) - expected).max())
         except EngineError:
             # llama.cpp will not go on from state that ends in the wrong place.
             errors[name] = math.inf
 
     with _emptied(memory):
-        saved = [_read_and_save(memory, tokens, *part) for part in ((0, first), (first, second))]
+        saved = [
+            _evaluate_and_save(memory, tokens, *part) for part in ((0, first), (first, second))
+        ]
         segments = [part.segment for part in saved if part.segment]
-        expected = _read(memory, 0, tokens, (second, total))
+        expected = _evaluate(memory, 0, tokens, (second, total))
 
         memory.truncate(0, first if segments else 0)
         memory.restore(0, (), saved[0].checkpoint)
@@ -92,7 +94,7 @@ def check_restores(memory: Memory, vocabulary_size: int, part_tokens: int) -> Fi
         # A restored window lies in other cells, so its sums are rounded in another order. Other
         # batches show how much that can matter here.
         with _emptied(memory):
-            other = _read(memory, 0, tokens, (0, first // 3, total - 1, total))
+            other = _evaluate(memory, 0, tokens, (0, first // 3, total - 1, total))
         tolerance = max(tolerance, 2 * float(np.abs(other - expected).max()))
 
     sizes = [0 if part.checkpoint is None else len(part.checkpoint) for part in saved]
@@ -104,7 +106,7 @@ def check_restores(memory: Memory, vocabulary_size: int, part_tokens: int) -> Fi
 
 
 def check_drafts(memory: Memory, vocabulary_size: int, part_tokens: int) -> Trial:
-    """Evaluate a draft that is half right, take the rest back, and read on.
+    """Evaluate a draft that is half right, take the rest back, and go on.
 
     |-- first --|- right -|- wrong -|
                           |- tail -|
@@ -127,20 +129,20 @@ def _take_back_error(memory: Memory, vocabulary_size: int, part_tokens: int, siz
         drafted = tokens.copy()
         drafted[kept:] = random.integers(vocabulary_size, size=half)
         with _emptied(memory):
-            _read(memory, 0, tokens, (0, part_tokens))
+            _evaluate(memory, 0, tokens, (0, part_tokens))
             memory.before_draft(0, size)
             try:
-                _read(memory, 0, drafted, (part_tokens, total))
+                _evaluate(memory, 0, drafted, (part_tokens, total))
                 position = memory.take_back(0, part_tokens, kept)
             finally:
                 memory.after_draft(0)
-            return _read(memory, 0, tokens, (position, total))
+            return _evaluate(memory, 0, tokens, (position, total))
 
     try:
         if memory.replays_drafts and size > memory.context.rollback_tokens + 1:
             # It must also be the state that there would have been without a draft.
             with _emptied(memory):
-                expected = _read(memory, 0, tokens, (0, part_tokens, total))
+                expected = _evaluate(memory, 0, tokens, (0, part_tokens, total))
         else:
             expected = after_a_wrong_draft()
         return float(np.abs(after_a_wrong_draft() - expected).max())
@@ -157,15 +159,15 @@ def _emptied(memory: Memory) -> Iterator[None]:
             memory.truncate(sequence, 0)
 
 
-def _read_and_save(memory: Memory, tokens: Tokens, start: int, end: int) -> _Saved:
-    _read(memory, 0, tokens, (start, end))
+def _evaluate_and_save(memory: Memory, tokens: Tokens, start: int, end: int) -> _Saved:
+    _evaluate(memory, 0, tokens, (start, end))
     return _Saved(
         None if memory.layout is Layout.WHOLE else Segment(start, end, memory.cut(0, start, end)),
         None if memory.layout is Layout.SEGMENTS else memory.checkpoint(0, end),
     )
 
 
-def _read(memory: Memory, sequence: int, tokens: Tokens, bounds: Sequence[int]) -> Logits:
+def _evaluate(memory: Memory, sequence: int, tokens: Tokens, bounds: Sequence[int]) -> Logits:
     """Evaluate from the first bound to the last, starting a new batch at each."""
     position, row = bounds[0], None
     for bound in bounds[1:]:
@@ -174,5 +176,5 @@ def _read(memory: Memory, sequence: int, tokens: Tokens, bounds: Sequence[int]) 
             [row] = memory.context.decode([Span(sequence, position, tokens[position:end], True)])
             position = end
     if row is None:
-        raise EngineError("the check read no tokens")
+        raise EngineError("the check evaluated no tokens")
     return row.copy()

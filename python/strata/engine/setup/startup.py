@@ -13,6 +13,7 @@ from strata.engine.setup.options import (
     known_fault_with_drafts,
     known_fault_with_segments,
 )
+from strata.engine.setup.sizing import TYPICAL_TOKENS
 from strata.engine.state.memory import Memory
 from strata.errors import EngineError, StartupError
 from strata.llama import binding
@@ -85,7 +86,7 @@ def _checked(memory: Memory, model: Model) -> Memory:
     findings = check_restores(memory, model.vocabulary.size, _CHECK_PART_TOKENS)
     for trial in findings.failures:
         raise EngineError(f"a logit moved by {trial.error:.3g} in the {trial.name} check")
-    grows_for = memory.window_tokens or model.context_tokens // 2
+    grows_for = memory.window_tokens or min(model.context_tokens, TYPICAL_TOKENS) // 2
     memory.checkpoint_bytes = findings.checkpoint_bytes + findings.checkpoint_growth * grows_for
     return memory
 
