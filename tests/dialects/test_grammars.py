@@ -10,6 +10,7 @@ from strata.errors import InvalidRequestError
 from strata.request import JsonOutput, Tool, ToolChoice
 from tests.dialects.families import FAMILIES, family
 from tests.support.replies import Noise, Script, Speaker
+from tests.support.sweeps import sweep
 
 PARAMETERS = {
     "type": "object",
@@ -17,11 +18,11 @@ PARAMETERS = {
         "path": {"type": "string", "maxLength": 12},
         "path_kind": {"enum": ["file", "file list"]},
         "code": {"type": "string", "pattern": "^[a-c/]{2}$"},
-        "count": {"type": ["integer", "null"], "minimum": 1, "maximum": 99},
+        "size": {"type": ["integer", "null"], "minimum": 1, "maximum": 99},
         "force": {"type": "boolean"},
         "spans": {"type": "array", "items": {"$ref": "#/$defs/span"}, "maxItems": 2},
     },
-    "required": ["path", "count"],
+    "required": ["path", "size"],
     "additionalProperties": False,
     "$defs": {
         "span": {
@@ -34,7 +35,7 @@ PARAMETERS = {
 }
 EDIT = Tool("edit", parameters=PARAMETERS, strict=True)
 NOTE = Tool("edit_note", parameters={"properties": {"text": {"type": "string"}}})
-GOOD = {"count": None, "force": True, "path": "a\nb", "spans": [{"to": 3}], "path_kind": "file"}
+GOOD = {"force": True, "path": "a\nb", "size": None, "spans": [{"to": 3}], "path_kind": "file"}
 REQUIRED = ToolChoice("required")
 EVERY_DIALECT = pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
 
@@ -47,11 +48,11 @@ def spelled(name, calls):
 def fits(arguments):
     spans = arguments.get("spans", [])
     return (
-        {"path", "count"} <= arguments.keys() <= PARAMETERS["properties"].keys()
+        {"path", "size"} <= arguments.keys() <= PARAMETERS["properties"].keys()
         and len(arguments["path"]) <= 12
         and arguments.get("path_kind", "file") in ("file", "file list")
         and re.fullmatch("[a-c/]{2}", arguments.get("code", "ab"))
-        and arguments["count"] in (None, *range(1, 100))
+        and arguments["size"] in (None, *range(1, 100))
         and isinstance(arguments.get("force", True), bool)
         and len(spans) <= 2
         and all(span.keys() == {"to"} and span["to"] in range(10) for span in spans)
@@ -65,7 +66,7 @@ def test_a_strict_tool_takes_the_templates_own_call(name):
     calls = calls if dialect.calls.parallel else calls[:1]
     if dialect.name == "minimax-m3":
         # Its template leaves nulls out.
-        calls = [("edit", GOOD | {"count": 7}), calls[1]]
+        calls = [("edit", GOOD | {"size": 7}), calls[1]]
     text = spelled(name, calls)
     if dialect.name == "harmony":
         # The model names the function after the channel, and its template before.
@@ -81,7 +82,7 @@ def test_a_strict_tool_takes_the_templates_own_call(name):
 def test_a_forced_call_fits_its_schema_whatever_the_model_wants(dialect, marker_tokens):
     speaker = Speaker(dialect, marker_tokens=marker_tokens)
     choice = ToolChoice("required", ("edit",))
-    for seed in range(8):
+    for seed in range(sweep(1, 8)):
         outcome = speaker.say(Noise(seed), [NOTE, EDIT], tool_choice=choice, max_tokens=3000)
         [(name, arguments)] = outcome.calls
         assert name == "edit" and fits(arguments), outcome.written
@@ -92,7 +93,7 @@ def test_a_forced_call_fits_its_schema_whatever_the_model_wants(dialect, marker_
 def test_a_strict_tool_is_held_to_its_schema_once_it_is_called(name):
     dialect = family(name).dialect
     speaker = Speaker(dialect)
-    text = spelled(name, [("edit", {"count": 700, "path": "a"})])
+    text = spelled(name, [("edit", {"path": "a", "size": 700})])
     text = dialect.calls.opening if dialect.name == "harmony" else text[: text.index("700") + 3]
     script = Script(speaker.tokens(text), prefer=b"<)]}\"',\n")
     _, arguments = speaker.say(script, [EDIT], max_tokens=2000).calls[0]
@@ -115,7 +116,7 @@ def test_no_call_gets_past_a_ban(name):
 
 @EVERY_DIALECT
 def test_json_output_is_held_to_its_schema(dialect):
-    for seed in range(4):
+    for seed in range(sweep(1, 4)):
         output = JsonOutput(PARAMETERS, strict=True)
         assert fits(json.loads(Speaker(dialect).say(Noise(seed), output=output).text))
 

@@ -1,20 +1,21 @@
 """Schemas as pydantic, zod and OpenAPI write them, in each syntax for arguments."""
 
-import random
+import json
 import uuid
 from datetime import date
 
 import pytest
 
 from strata.dialects import DIALECTS
+from strata.dialects.grammar.patterns import has_too_many_states
+from strata.dialects.grammar.strings import whole_match
 from strata.errors import InvalidRequestError
 from strata.request import JsonOutput, Tool, ToolChoice
 from tests.dialects.families import FAMILIES, family
-from tests.support.replies import Noise, Speaker
+from tests.support.replies import Noise, Script, Speaker
 
 ONLY_F = ToolChoice("required", ("f",))
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
-NOTE = Tool("edit_note", parameters={"properties": {"text": STRING}})
 EVERY_DIALECT = pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
 SYNTAXES = ("hermes", "qwen3-coder", "glm-4.7", "deepseek-v4", "gemma-4", "lfm2")
 EVERY_SYNTAX = pytest.mark.parametrize("syntax", SYNTAXES)
@@ -36,18 +37,6 @@ def test_a_long_string_is_held_to_its_limits(dialect):
     tool = strict_tool(text={"type": "string", "minLength": 3, "maxLength": 300, "pattern": "a"})
     [(_, arguments)] = Speaker(dialect).say(Noise(0), [tool], tool_choice=ONLY_F).calls
     assert 3 <= len(arguments["text"]) <= 300 and "a" in arguments["text"]
-
-
-def test_a_reply_that_exhausts_the_lexer_leaves_the_next_one_alone():
-    speaker, spell = Speaker(DIALECTS["qwen3-coder"]), family("Qwen3-Coder").calls_text
-    tools = [strict_tool(text={"type": "string", "pattern": "a.{20}$"}), NOTE]
-    # Each of these words takes the lexer through states that it has not built yet.
-    for number in range(20_000):
-        speaker.vocabulary.add(bytes(random.Random(number).choices(b"ab", k=20)))
-    with pytest.raises(InvalidRequestError, match="could not be held"):
-        speaker.say(spell([("f", {"text": "b"})]).partition("b\n")[0], tools)
-    calls = [("edit_note", {"text": "hi"})]
-    assert speaker.say(spell(calls).strip(), tools).calls == calls
 
 
 def said(syntax, tool, arguments):
@@ -110,11 +99,73 @@ def test_formats_and_digits_are_held(syntax):
         assert arguments["code"].isascii() and arguments["code"].isdigit()
 
 
+@pytest.mark.parametrize("syntax", [*SYNTAXES, "minimax-m3", "an answer"])
+@pytest.mark.parametrize(
+    ("odd", "keyword"),
+    [
+        ({"type": "int"}, "/type"),
+        ({"type": "integer", "maximum": -1e19}, "/maximum"),
+        (STRING | {"pattern": "^(?!x)"}, "/pattern"),
+        (STRING | {"pattern": "a.{20}$"}, "/pattern"),
+        (STRING | {"format": "path"}, "/format"),
+        (STRING | {"not": {"const": "a"}}, "/not"),
+        ({"type": "array", "items": INTEGER, "uniqueItems": True}, "/uniqueItems"),
+        ({"oneOf": [INTEGER, {"type": "number"}]}, "/oneOf"),
+        ({"$ref": "#/nowhere"}, "/$ref"),
+        ("string", ""),
+    ],
+)
+def test_what_cannot_be_held_is_named_and_the_rest_is_held(syntax, odd, keyword):
+    properties = {"pattern": {"$ref": "#/$defs/code"}, "properties": odd}
+    schema = {"type": "object", "properties": properties, "required": ["pattern"]}
+    schema |= {"additionalProperties": False, "$defs": {"code": {"enum": ["ok"]}}}
+    script = Script((), prefer=b'})/"')
+    if syntax == "an answer":
+        outcome = Speaker(DIALECTS["hermes"]).say(script, output=JsonOutput(schema, "f"))
+        assert json.loads(outcome.text) == {"pattern": "ok"}
+    else:
+        speaker, tool = Speaker(DIALECTS[syntax]), Tool("f", parameters=schema)
+        outcome = speaker.say(script, [tool], tool_choice=ONLY_F, max_tokens=400)
+        assert outcome.calls == [("f", {"pattern": "ok"})]
+    named = [(entry.schema, entry.path) for entry in outcome.sampled.unenforced]
+    assert named == [("f", "/properties/properties" + keyword)]
+
+
 @EVERY_SYNTAX
-def test_a_pattern_that_cannot_be_held_leaves_the_rest_of_the_schema(syntax):
-    properties = {"pattern": STRING | {"pattern": "^(?!x)", "maxLength": 4}}
-    tool = Tool("f", parameters={"properties": properties, "required": ["pattern"]})
-    assert len(forced(syntax, tool)["pattern"]) <= 4
+def test_a_strict_pattern_with_too_many_states_is_refused_before_the_reply(syntax):
+    tool = strict_tool(text=STRING | {"pattern": "a.{20}$"})
+    with pytest.raises(InvalidRequestError, match="at /properties/text/pattern: .* states"):
+        Speaker(DIALECTS[syntax]).turn(Noise(0), None, [tool])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_too_much"),
+    [
+        ("^[ab]*a[ab]{30}$", True),
+        ("^id-.*(x|y)" + "." * 16, True),
+        (r"[A-Z]\w{15}", True),
+        ("(" * 2000, True),
+        ("a.{4}$", False),
+        ("^a.{2000}$", False),
+        ("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", False),
+        ("^.{1,64}@.{1,255}$", False),
+        (r"^([a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?\.)+\p{L}{2,63}$", False),
+        (r"^(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$", False),
+        (r"\d{4}-\d\d-\d\d", False),
+        ("*)[{3,", False),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_only_patterns_whose_states_multiply_are_too_much(pattern, is_too_much):
+    assert has_too_many_states(whole_match(pattern)) == is_too_much
+
+
+@EVERY_SYNTAX
+@pytest.mark.parametrize("keys", [["verdict", "reason"], ["reason", "verdict"]])
+def test_required_properties_come_in_the_requests_order(syntax, keys):
+    schema = {"properties": dict.fromkeys(keys, {"type": "boolean"}), "required": sorted(keys)}
+    for seed in range(3):
+        assert list(forced(syntax, Tool("f", parameters=schema), seed)) == keys
 
 
 def test_an_answer_may_be_null_where_it_is_nullable():

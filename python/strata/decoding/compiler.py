@@ -1,9 +1,9 @@
 """Compiles what a request allows into a token mask, with llguidance."""
 
-import logging
+import re
 import threading
-from collections.abc import Callable
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import replace
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -11,14 +11,14 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from strata.decoding.marker_tokens import MarkerTokens
 from strata.decoding.masks import GrammarMask
-from strata.dialects.grammar.answer import Allowed, Shape, reply_grammar
-from strata.dialects.grammar.lark import SchemaError
-from strata.dialects.grammar.rewrite import without_patterns
-from strata.dialects.grammar.size import TooLargeError, check_grounded, check_size
+from strata.dialects.grammar.answer import Allowed, Shape, json_grammar, reply_grammar
+from strata.dialects.grammar.lark import SchemaError, SkippedError
+from strata.dialects.grammar.loosen import loosened, pointer
+from strata.dialects.grammar.size import TooLargeError, check_finite, check_size
+from strata.dialects.schema import Schema
 from strata.errors import InvalidRequestError
+from strata.events import Unenforced
 from strata.system.pacing import pace
-
-log = logging.getLogger(__name__)
 
 # Each value of an enum and each optional property is an item, and the default allows 2,000.
 # A mask counts them again for each token that spans punctuation, so its need depends on the
@@ -60,25 +60,24 @@ class Compiler:
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
 
-    def token_mask(self, allowed: Allowed) -> GrammarMask:
-        """Only a strict schema is refused. Another that cannot be held is loosened.
+    def token_mask(self, allowed: Allowed) -> tuple[GrammarMask, list[Unenforced]]:
+        """A strict schema that cannot be held is refused. Of another, all is held that can be.
 
         The answer's schema has passed `refuse_oversized`.
         """
         for shape in allowed.tools:
             refuse_oversized(shape, "tools")
+        with suppress(SchemaError):
+            return self._compile(allowed), []
+        unenforced: list[Unenforced] = []
+        tools = [self._held(tool, unenforced, is_tool=True) for tool in allowed.tools]
+        answer = allowed.answer and self._held(allowed.answer, unenforced, is_tool=False)
         try:
-            return self._compile(allowed)
-        except SchemaError:
-            tools = [self._held(t, "tools", lambda t: Allowed([t])) for t in allowed.tools]
-            answer = allowed.answer and self._held(
-                allowed.answer, "response_format", lambda shape: Allowed(answer=shape)
-            )
-        try:
-            return self._compile(replace(allowed, tools=tools, answer=answer))
+            mask = self._compile(replace(allowed, tools=tools, answer=answer))
         except SchemaError as error:
-            message = f"the tools' schemas cannot be enforced together: {error}"
-            raise InvalidRequestError(message, "tools") from None
+            message = f"the request's schemas cannot be enforced together: {error}"
+            raise InvalidRequestError(message, "tools" if tools else "response_format") from None
+        return mask, unenforced
 
     def gbnf(self, grammar: str) -> GrammarMask:
         """A client's own grammar, in llama.cpp's notation."""
@@ -88,31 +87,36 @@ class Compiler:
             raise
         # The converter raises plain exceptions, and recurses as deep as the grammar nests.
         except Exception as error:
-            reason = str(error).partition("\n")[0][:200]
+            reason = _reason(str(error))
             raise InvalidRequestError(f"grammar is not usable GBNF: {reason}", "grammar") from None
 
-    def _held(self, shape: Shape, param: str, alone: Callable[[Shape], Allowed]) -> Shape:
-        try:
-            self._compile(alone(shape))
-        except SchemaError as error:
-            problem = f"the schema of {shape.name!r} cannot be enforced: {error}"
-            if shape.strict:
-                raise InvalidRequestError(problem, param) from None
-        else:
-            return shape
-        looser = replace(shape, schema=without_patterns(shape.schema))
-        try:
-            self._compile(alone(looser))
-        except SchemaError:
-            log.warning("%s; any object is allowed instead", problem)
-            return Shape(shape.name, {"type": "object"})
-        log.warning("%s; its patterns are skipped", problem)
-        return looser
+    def _held(self, shape: Shape, unenforced: list[Unenforced], *, is_tool: bool) -> Shape:
+        """Without the keywords that it adds to `unenforced`."""
+
+        def check(schema: Schema) -> None:
+            trial = replace(shape, schema=schema)
+            alone = Allowed([trial]) if is_tool else Allowed(answer=trial)
+            _validate(self._grammar(alone), SchemaError)
+            _check_nothing_is_skipped(alone)
+
+        schema, failures = loosened(shape.schema, check)
+        for path, error in failures.items():
+            if shape.strict and not isinstance(error, SkippedError):
+                message = f"the schema of {shape.name!r} cannot be enforced at {pointer(path)}"
+                param = "tools" if is_tool else "response_format"
+                raise InvalidRequestError(f"{message}: {error}", param)
+            unenforced.append(Unenforced(shape.name, pointer(path), str(error)))
+        return replace(shape, schema=schema)
 
     def _compile(self, allowed: Allowed) -> GrammarMask:
+        grammar = self._grammar(allowed)
+        _check_nothing_is_skipped(allowed)
+        return self._matcher(grammar)
+
+    def _grammar(self, allowed: Allowed) -> str:
         for shape in filter(None, (*allowed.tools, allowed.answer)):
-            check_grounded(shape.schema)
-        return self._matcher(reply_grammar(self.markers.dialect, allowed))
+            check_finite(shape.schema)
+        return reply_grammar(self.markers.dialect, allowed)
 
     def _matcher(self, grammar: str) -> GrammarMask:
         """Anew for each request: copies of a matcher share a lexer, and fail when it does."""
@@ -120,7 +124,7 @@ class Compiler:
         pace(len(grammar))
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
         if matcher.is_error():
-            raise SchemaError(matcher.get_error().partition("\n")[0][:200])
+            raise SchemaError(_reason(matcher.get_error()))
         return GrammarMask(matcher, tokenizer, self.markers)
 
     def _shared_tokenizer(self) -> LLTokenizer:
@@ -128,6 +132,27 @@ class Compiler:
             if self._tokenizer is None:
                 self._tokenizer = LLTokenizer(TokenizerWrapper(_Pieces(self.markers)))
             return self._tokenizer
+
+
+def _check_nothing_is_skipped(allowed: Allowed) -> None:
+    """A call's grammar takes from a schema only what it knows. llguidance names the rest."""
+    for tool in allowed.tools:
+        if tool.schema:
+            _validate(json_grammar(tool.schema), SkippedError)
+
+
+def _validate(grammar: str, error: type[SchemaError]) -> None:
+    pace(len(grammar))
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
+    if is_error:
+        raise error(_reason(messages[0]))
+
+
+def _reason(message: str) -> str:
+    """Without llguidance's place in a grammar that the client never sees."""
+    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message).partition(
+        "\n"
+    )[0][:200]
 
 
 def refuse_oversized(shape: Shape, param: str) -> None:

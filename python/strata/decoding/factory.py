@@ -16,12 +16,13 @@ from strata.dialects.grammar.answer import Allowed, Shape
 from strata.dialects.parsing.calls import Offer
 from strata.dialects.parsing.parser import ReplyParser
 from strata.errors import InvalidRequestError
-from strata.events import Event
+from strata.events import Event, Unenforced
 from strata.request import Conversation, Request, Tool, ToolChoice
 from strata.settings import Settings
 from strata.tokens import Vocabulary
 
 WRAP_UP = "\n\nI have thought about this enough, and will act on what I have now."
+_MAX_UNENFORCED = 256
 # For a raw prompt, in whose continuation nothing is a marker.
 _PLAIN = Dialect("plain", Calls(opener="", head=""))
 
@@ -57,14 +58,15 @@ class DecoderFactory:
             compiler, prefill, tools = self._raw, "", ()
         markers = compiler.markers
         callable_tools = _callable(tools, choice)
-        grammar = None
+        grammar, unenforced = None, list[Unenforced]()
         header = markers.dialect.text_header
         if request.grammar is not None:
             if callable_tools:
                 raise InvalidRequestError("grammar cannot be used with tools", "grammar")
             grammar = _after_prefill(compiler.gbnf(request.grammar), "", prefill)
         elif allowed := _allowed(request, tools, callable_tools):
-            grammar = _after_prefill(compiler.token_mask(allowed), header, prefill)
+            grammar, unenforced = compiler.token_mask(allowed)
+            grammar = _after_prefill(grammar, header, prefill)
         labeller = LogprobLabeller(emit)
         given = Output(request, emit if request.top_logprobs is None else labeller.put)
         parser = ReplyParser(
@@ -87,6 +89,7 @@ class DecoderFactory:
             budget_message=self._budget_message(request, budget, markers),
             top_logprobs=request.top_logprobs,
             grammar=grammar,
+            unenforced=tuple(unenforced[:_MAX_UNENFORCED]),
             is_exact=request.grammar is not None,
             header="" if prefill else header,
             force_call=choice.mode == "required",

@@ -46,8 +46,7 @@ def reply_grammar(dialect: Dialect, allowed: Allowed) -> str:
     text = _text(dialect)
     options = []
     if allowed.answer:
-        schema = normalised(allowed.answer.schema)
-        answer = lark.json(schema, strict=allowed.answer.strict, indented=True)
+        answer = lark.json(normalised(allowed.answer.schema), indented=True)
         options.append(f"{space} {header} {answer} {optional(end)}")
     # What may come before the calls.
     leads = [space]
@@ -71,6 +70,11 @@ def reply_grammar(dialect: Dialect, allowed: Allowed) -> str:
                 leads[0] = lark.terminal(f"({text}) {opener}")
             options.append(f"{either(leads)} {_calls(syntax, call, space, parallel)} {space}")
     return lark.text(f"{optional(start)} {either(options)}")
+
+
+def json_grammar(schema: Schema) -> str:
+    lark = Lark()
+    return lark.text(lark.json(normalised(schema)))
 
 
 def _text(dialect: Dialect) -> str:
@@ -97,9 +101,9 @@ def _call(lark: Lark, syntax: Calls, tool: Shape) -> str:
     head = _labelled(lark, head.replace("{name}", tool.name))
     schema = normalised(tool.schema)
     if isinstance(syntax.arguments, Nested):
-        arguments = NestedGrammar(lark, syntax.arguments, schema, strict=tool.strict).expression()
+        arguments = NestedGrammar(lark, syntax.arguments, schema).expression()
     else:
-        arguments = ArgumentGrammar(lark, syntax.arguments, schema, strict=tool.strict).expression()
+        arguments = ArgumentGrammar(lark, syntax.arguments, schema).expression()
     label = optional(syntax.late_label and _labelled(lark, syntax.late_label))
     return f"{head} {arguments} {label} {literal(syntax.tail)}"
 

@@ -19,11 +19,11 @@ from strata.dialects.parsing.inline import BARE_KEY
 from strata.dialects.schema import Schema, bound, branches, choices, kinds, listed, mapping
 
 # What an object's schema may demand beyond a list of members, which only `%json` can hold.
-_BEYOND_MEMBERS = frozenset(
+BEYOND_MEMBERS = frozenset(
     {"patternProperties", "propertyNames", "minProperties", "maxProperties", "enum", "const"}
     | {"dependentRequired", "dependentSchemas", "dependencies", "if", "not"}
 )
-_BEYOND_ITEMS = frozenset({"prefixItems", "uniqueItems", "contains", "enum", "const"})
+BEYOND_ITEMS = frozenset({"prefixItems", "uniqueItems", "contains", "enum", "const"})
 _SINGLE_QUOTED_REST = r"/([^'\\]|\\.)*'/"
 _MAX_KEY_CHARACTERS = 128
 _PYTHON_CONSTANTS = {"true": "True", "false": "False", "null": "None"}
@@ -31,23 +31,20 @@ _MAX_DEPTH = 4
 
 
 class ArgumentGrammar:
-    def __init__(
-        self, lark: Lark, syntax: Inline | Tagged | Nested, root: Schema, *, strict: bool
-    ) -> None:
+    def __init__(self, lark: Lark, syntax: Inline | Tagged | Nested, root: Schema) -> None:
         self._lark = lark
         self._syntax = syntax
         self._root = root
-        self._strict = strict
         # Or a recursive union would take time that is exponential in the depth.
         self._inlined: dict[tuple[str, int], str] = {}
 
     def expression(self) -> str:
         syntax = self._syntax
         objects = branches(self._root, self._root)
-        is_plain = not any(_BEYOND_MEMBERS & schema.keys() for schema in objects)
+        is_plain = not any(BEYOND_MEMBERS & schema.keys() for schema in objects)
         if syntax == JSON and not is_plain:
-            return self._lark.json(self._root | {"type": "object"}, strict=self._strict)
-        if self._strict and not is_plain:
+            return self._lark.json(self._root | {"type": "object"})
+        if not is_plain:
             raise SchemaError("this model's call syntax can only hold a list of properties")
         members = either(self._members(schema, 0) for schema in objects)
         if not isinstance(syntax, Inline):
@@ -57,7 +54,8 @@ class ArgumentGrammar:
     def _members(self, schema: Schema, depth: int) -> str:
         required = [str(key) for key in listed(schema.get("required"))]
         others = schema.get("additionalProperties", "properties" not in schema)
-        declared = dict.fromkeys(required, others) | mapping(schema.get("properties"))
+        declared = dict(mapping(schema.get("properties")))
+        declared |= {key: others for key in required if key not in declared}
         members = [
             Member(self._member(key, mapping(value), depth), key in required)
             for key, value in declared.items()
@@ -132,7 +130,7 @@ class ArgumentGrammar:
 
     def _nested(self, schema: Schema, depth: int) -> list[str]:
         """A list or an object in the syntax's own quoting. Deeper down it is JSON, which parses."""
-        if depth > _MAX_DEPTH or (_BEYOND_MEMBERS | _BEYOND_ITEMS) & schema.keys():
+        if depth > _MAX_DEPTH or (BEYOND_MEMBERS | BEYOND_ITEMS) & schema.keys():
             return []
         if schema.get("type") == "object":
             return [f'"{{" {self._members(schema, depth)} "}}"']
@@ -197,7 +195,7 @@ class ArgumentGrammar:
     def _json(self, schema: Schema) -> str:
         if '"$ref"' in json.dumps(schema):
             schema = _rebased(schema) | {"$defs": {"root": _rebased(self._root)}}
-        return self._lark.json(schema, strict=self._strict)
+        return self._lark.json(schema)
 
     def _one_of(self, options: list[str]) -> str:
         if not options:

@@ -27,6 +27,10 @@ class SchemaError(Exception):
     """A schema that a syntax has no way to hold."""
 
 
+class SkippedError(SchemaError):
+    """A keyword that is passed over even in a strict schema."""
+
+
 class Member(NamedTuple):
     expression: str
     is_required: bool
@@ -84,11 +88,11 @@ class Lark:
     def terminal(self, expression: str) -> str:
         return self._shared("T", expression)
 
-    def json(self, schema: Schema, *, strict: bool, indented: bool = False) -> str:
+    def json(self, schema: Schema, *, indented: bool = False) -> str:
         """White space is bounded, or a weak model would write it for ever."""
         if demands_a_huge_negative(schema):
             raise SchemaError("it demands a number below -9e18")
-        options: Schema = {"lenient": not strict, "coerce_one_of": not strict}
+        options: Schema = {}
         if indented:
             options["whitespace_pattern"] = r" |\n[ \t]{0,40}"
         else:
@@ -97,18 +101,21 @@ class Lark:
         return self.rule("%json " + json.dumps(schema | {"x-guidance": options}))
 
     def members(self, members: Sequence[Member], extra: str, separator: str) -> str:
-        """Each member at most once, in any order, and any number of `extra` among them."""
+        """Each member at most once, and any number of `extra` among them.
+
+        The required ones come in their order. An optional one may come anywhere, or a model that
+        thought of it late would lose it.
+        """
         if not 0 < len(members) < _MAX_UNORDERED:
             return self._in_order(members, extra, separator)
         name = self.reserve()
         # Bit 0 says that something has been written; bit n, that member n has.
-        needed = sum(2 << n for n, member in enumerate(members) if member.is_required)
-        done = "true"
-        for bit in range(needed.bit_length()):
-            if needed >> bit & 1:
-                done = f"and({done}, bit_set({bit}))"
+        steps, done = [], "true"
+        for bit, (expression, is_required) in enumerate(members, 1):
+            is_due = done if is_required else "true"
+            steps.append((expression, 1 << bit, f"and({is_due}, bit_clear({bit}))"))
+            done = f"bit_set({bit})" if is_required else done
         options = [f'"" %if {done}']
-        steps = [(m.expression, 2 << n, f"bit_clear({n + 1})") for n, m in enumerate(members)]
         for expression, mask, is_free in steps + [(extra, 0, "true")] * bool(extra):
             step = f"{self.rule(expression)} {name}::bit_or({mask | 1:#x})"
             options.append(f"{step} %if and({is_free}, bit_clear(0))")

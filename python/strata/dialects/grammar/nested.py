@@ -3,8 +3,8 @@
 import json
 
 from strata.dialects.dialect import Nested
-from strata.dialects.grammar.arguments import ArgumentGrammar
-from strata.dialects.grammar.lark import Lark, SchemaError, literal, without
+from strata.dialects.grammar.arguments import BEYOND_ITEMS, BEYOND_MEMBERS, ArgumentGrammar
+from strata.dialects.grammar.lark import Lark, SchemaError, SkippedError, literal, without
 from strata.dialects.schema import Schema, bound, choices, kinds, mapping
 
 # Below this, only the form of the elements is held.
@@ -12,15 +12,15 @@ _MAX_DEPTH = 6
 
 
 class NestedGrammar(ArgumentGrammar):
-    def __init__(self, lark: Lark, syntax: Nested, root: Schema, *, strict: bool) -> None:
-        super().__init__(lark, syntax, root, strict=strict)
+    def __init__(self, lark: Lark, syntax: Nested, root: Schema) -> None:
+        super().__init__(lark, syntax, root)
         self._tags = syntax
         self._elements: dict[tuple[str, str, int], str] = {}
         self._free = ""
 
     def _member(self, key: str | None, schema: Schema, depth: int, any_key: str = "") -> str:
         if key is None or depth > _MAX_DEPTH or not schema:
-            if self._strict and schema:
+            if schema:
                 raise SchemaError("this model's call syntax holds only listed, shallow properties")
             return self._free_element(any_key if key is None else literal(key))
         known = key, json.dumps(schema), depth
@@ -33,6 +33,8 @@ class NestedGrammar(ArgumentGrammar):
         open, close = (tag.replace("{key}", key) for tag in (tags.open, tags.close))
         options = []
         for branch in self._branches(schema):
+            if not choices(branch) and (BEYOND_MEMBERS | BEYOND_ITEMS) & branch.keys():
+                raise SkippedError("this model's call syntax holds only properties and items")
             options += self._raw_strings(branch, close, "", tags.prefix)
             if branch.get("type") == "object" and not choices(branch):
                 contents = [self._members(branch, depth + 1)]

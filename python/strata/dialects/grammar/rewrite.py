@@ -5,10 +5,10 @@ from typing import Any
 
 from strata.dialects.schema import Schema, listed, mapping
 
-_HOLD_SCHEMAS = frozenset(
+HOLD_SCHEMAS = frozenset(
     {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
 )
-_HOLD_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+HOLD_NAMED_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
 _BOUND_SIGNS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 # llguidance overflows on the bounds of a 64-bit integer.
 _LARGEST_BOUND = 9 * 10**18
@@ -32,10 +32,6 @@ def demands_a_huge_negative(node: Any, is_demanded: bool = False) -> bool:
     return is_demanded and isinstance(node, int | float) and node < -_LARGEST_BOUND
 
 
-def without_patterns(schema: Schema) -> Schema:
-    return mapping(_mapped(schema, lambda node: {k: v for k, v in node.items() if k != "pattern"}))
-
-
 def _mapped(node: Any, change: Callable[[Schema], Schema]) -> Any:
     """A copy with each schema in it changed. Names and constants are not schemas."""
     if isinstance(node, list):
@@ -44,9 +40,9 @@ def _mapped(node: Any, change: Callable[[Schema], Schema]) -> Any:
         return node
     copy = dict(node)
     for keyword, value in node.items():
-        if keyword in _HOLD_SCHEMAS:
+        if keyword in HOLD_SCHEMAS:
             copy[keyword] = _mapped(value, change)
-        elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+        elif keyword in HOLD_NAMED_SCHEMAS and isinstance(value, dict):
             copy[keyword] = {name: _mapped(inner, change) for name, inner in value.items()}
     return change(copy)
 

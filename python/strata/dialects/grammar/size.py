@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from strata.dialects.grammar.lark import SchemaError
+from strata.dialects.grammar.patterns import has_too_many_states
+from strata.dialects.grammar.strings import whole_match
 from strata.dialects.schema import Schema, choices, follow, listed, mapping
+from strata.system.pacing import pace
 
 # Each reference counts as a level, and as all that it stands for.
 MAX_DEPTH = 128
@@ -75,8 +78,11 @@ def check_size(root: Schema) -> None:
         raise TooLargeError(f"with its references expanded, it has over {MAX_EXPANDED} parts")
 
 
-def check_grounded(root: Schema) -> None:
-    """Raises `SchemaError` for a schema that is defined as itself. It must be within the limits."""
+def check_finite(root: Schema) -> None:
+    """Raises `SchemaError` for what llguidance would take, and never get to the end of.
+
+    The schema must be within the limits.
+    """
     grounded: set[int] = set()
     waiting = [root]
 
@@ -86,6 +92,10 @@ def check_grounded(root: Schema) -> None:
         if id(node) not in grounded:
             for child in _same_value(node, root):
                 visit(child, path | {id(node)})
+            for pattern in (node.get("pattern"), *mapping(node.get("patternProperties"))):
+                pace()
+                if isinstance(pattern, str) and has_too_many_states(whole_match(pattern)):
+                    raise SchemaError("a pattern needs too many states")
             grounded.add(id(node))
             waiting.extend(_inner_values(node))
 

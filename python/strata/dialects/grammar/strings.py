@@ -3,6 +3,7 @@
 import re
 from itertools import accumulate
 
+from strata.dialects.grammar.lark import SkippedError
 from strata.dialects.schema import Schema, bound
 
 _DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
@@ -34,9 +35,11 @@ def string_limits(schema: Schema) -> list[str]:
     if least or most is not None:
         limits.append(f"(?s:.{{{least or 0},{'' if most is None else most}}})")
     if isinstance(pattern := schema.get("pattern"), str):
-        limits.append(_whole_match([_respelled(p) for p in _PATTERN_PIECE.findall(pattern)]))
-    if format := _FORMATS.get(str(schema.get("format"))):
-        limits.append(format)
+        limits.append(whole_match(pattern))
+    if "format" in schema:
+        if (format := str(schema["format"])) not in _FORMATS:
+            raise SkippedError("this model's call syntax cannot hold that format")
+        limits.append(_FORMATS[format])
     return [f"/{limit}/" for limit in limits]
 
 
@@ -44,10 +47,10 @@ def _respelled(piece: str) -> str:
     return re.sub(r"\\.|/|\n", lambda found: _SPELLINGS.get(found[0], found[0]), piece)
 
 
-def _whole_match(pattern: list[str]) -> str:
+def whole_match(pattern: str) -> str:
     """A schema's pattern may match anywhere in a string; a terminal must match all of it."""
     options = []
-    for pieces in _alternatives(pattern):
+    for pieces in _alternatives([*map(_respelled, _PATTERN_PIECE.findall(pattern))]):
         if _is_one_group(pieces):
             options += _alternatives(pieces[1:-1])
         else:
