@@ -1,26 +1,24 @@
-"""No schema gives a crash or a 500. `STRATA_FUZZ_ROUNDS` makes the run longer."""
+"""No schema gives a crash, or fails in mid-reply. `STRATA_FUZZ_ROUNDS` makes the run longer."""
 
 import os
 import random
 
 import pytest
 
+from strata.dialects import DIALECTS
 from strata.dialects.grammar import size
+from strata.errors import InvalidRequestError
+from strata.request import JsonOutput, Tool, ToolChoice
 from tests.api.past_limits import chain
 from tests.api.wire import PATHS, body, post
 from tests.support.assets import scripted
+from tests.support.replies import Noise, Speaker
 from tests.support.server import serve
-from tests.template.rig import serve_template
+from tests.support.sweeps import sweep
 
-ROUNDS = int(os.environ.get("STRATA_FUZZ_ROUNDS", "60"))
+ROUNDS = int(os.environ.get("STRATA_FUZZ_ROUNDS", sweep(5, 100)))
 # One for each syntax of arguments.
-TEMPLATES = [
-    "Qwen3.5-4B",
-    "Qwen-Qwen3-0.6B",
-    "google-gemma-4-31B-it",
-    "LFM2.5-8B-A1B",
-    "MiniMax-M3",
-]
+SYNTAXES = ["qwen3-coder", "hermes", "gemma-4", "lfm2", "minimax-m3"]
 TYPES = ["string", "integer", "number", "boolean", "null", "array", "object", "text"]
 SCALARS = [
     0,
@@ -93,23 +91,34 @@ def random_schema(rng, depth=0):
     return {key: value for part in parts for key, value in part().items()}
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
-def test_any_schema_is_served_or_refused(template):
-    rng, statuses = random.Random(template), []
-    with serve_template(template) as server:
-        for seed in range(ROUNDS):
-            schema, strict = random_schema(rng), rng.random() < 0.5
-            function = {"name": "f", "parameters": schema, "strict": strict}
-            format = {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}
-            fields = rng.choice(
-                [{"tools": [{"function": function}], "tool_choice": "required"}] * 2
-                + [{"response_format": format}]
-            )
-            fields |= {"max_tokens": 40, "seed": seed, "reasoning_budget_tokens": 0}
-            response = server.http.post(PATHS["chat"], json=body("chat", **fields))
-            assert response.status_code in (200, 400), (fields, response.text)
-            statuses.append(response.status_code)
-    assert statuses.count(200) > ROUNDS / 3
+@pytest.mark.parametrize("syntax", SYNTAXES)
+def test_any_schema_is_served_unless_it_is_strict_and_refused_at_once(syntax):
+    rng, speaker = random.Random(syntax), Speaker(DIALECTS[syntax])
+    for seed in range(ROUNDS):
+        schema, strict = random_schema(rng), rng.random() < 0.3
+        call = {"tools": [Tool("f", "", schema, strict)], "tool_choice": ToolChoice("required")}
+        request = rng.choice([call, call, {"output": JsonOutput(schema, strict=strict)}])
+        try:
+            decoder = speaker.turn(Noise(seed), [].append, max_tokens=80, **request)
+        except InvalidRequestError:
+            assert strict, schema
+            continue
+        while decoder.advance(None).tokens:
+            pass
+        assert decoder.finish().ids
+
+
+@pytest.mark.parametrize("route", ["chat", "responses", "messages"])
+def test_every_protocol_names_what_was_not_enforced(server, route):
+    schema = {"type": "object", "properties": {"n": {"type": "int"}}}
+    fields = {
+        "chat": {"tools": [{"function": {"name": "f", "parameters": schema}}]},
+        "responses": {"tools": [{"type": "function", "name": "f", "parameters": schema}]},
+        "messages": {"tools": [{"name": "f", "input_schema": schema}]},
+    }[route] | {"tool_choice": {"type": "any"} if route == "messages" else "required"}
+    [entry] = post(server, route, body(route, n_predict=2, **fields))["strata"]["unenforced"]
+    assert (entry["schema"], entry["path"]) == ("f", "/properties/n/type")
+    assert "int" in entry["reason"]
 
 
 def lists_of(*numbers):
@@ -128,8 +137,8 @@ def lists_of(*numbers):
 )
 def test_a_schema_just_within_the_limits_is_served(schema):
     format = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
+    request = body("chat", response_format=format, max_tokens=30, enable_thinking=False)
     with serve(scripted(width=128)) as server:
-        request = body("chat", response_format=format, max_tokens=30, enable_thinking=False)
         assert post(server, "chat", request)["choices"][0]["message"]["content"].strip()
 
 
@@ -139,7 +148,7 @@ def test_a_schema_that_is_itself_is_refused_before_the_stream_if_it_is_strict(se
         request = body("chat", response_format=format, max_tokens=30, stream=True)
         response = server.http.post(PATHS["chat"], json=request)
         assert response.status_code == status
-        assert ("itself" in response.text, '"error"' in response.text) == (strict, strict)
+        assert ("itself" in response.text, '"error"' in response.text) == (True, strict)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def spelling(calls):
     return [json.dumps(call, sort_keys=True) for call in calls]
 
 
-@pytest.mark.parametrize("unit", ["tags", "markers"])
+@pytest.mark.parametrize("unit", sweep(["tags"], ["tags", "markers"]))
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_result_is_the_call_or_is_reported_or_is_unchanged_text(name, unit):
     rng, dialect = random.Random(name), family(name).dialect

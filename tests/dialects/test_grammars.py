@@ -8,8 +8,8 @@ import pytest
 from strata.dialects import DIALECTS
 from strata.errors import InvalidRequestError
 from strata.request import JsonOutput, Tool, ToolChoice
-from tests.dialects.families import FAMILIES, family
-from tests.support.replies import Noise, Script, Speaker
+from tests.dialects.families import FAMILIES, TEMPLATES, family
+from tests.support.replies import Noise, Script, Speaker, each_dialect
 from tests.support.sweeps import sweep
 
 PARAMETERS = {
@@ -36,8 +36,8 @@ PARAMETERS = {
 EDIT = Tool("edit", parameters=PARAMETERS, strict=True)
 NOTE = Tool("edit_note", parameters={"properties": {"text": {"type": "string"}}})
 GOOD = {"force": True, "path": "a\nb", "size": None, "spans": [{"to": 3}], "path_kind": "file"}
+NAMES = sweep(TEMPLATES, FAMILIES)
 REQUIRED = ToolChoice("required")
-EVERY_DIALECT = pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
 
 
 def spelled(name, calls):
@@ -59,7 +59,7 @@ def fits(arguments):
     )
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_strict_tool_takes_the_templates_own_call(name):
     dialect = family(name).dialect
     calls = [("edit", GOOD), ("edit_note", {"text": "hi", "extra": [1]})]
@@ -77,8 +77,8 @@ def test_a_strict_tool_takes_the_templates_own_call(name):
     assert (outcome.written, outcome.calls) == (text, calls)
 
 
-@EVERY_DIALECT
-@pytest.mark.parametrize("marker_tokens", [True, False])
+@each_dialect()
+@pytest.mark.parametrize("marker_tokens", sweep([True], [True, False]))
 def test_a_forced_call_fits_its_schema_whatever_the_model_wants(dialect, marker_tokens):
     speaker = Speaker(dialect, marker_tokens=marker_tokens)
     choice = ToolChoice("required", ("edit",))
@@ -89,7 +89,7 @@ def test_a_forced_call_fits_its_schema_whatever_the_model_wants(dialect, marker_
         assert (outcome.text, outcome.sampled.whole) == ("", True)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_strict_tool_is_held_to_its_schema_once_it_is_called(name):
     dialect = family(name).dialect
     speaker = Speaker(dialect)
@@ -100,13 +100,13 @@ def test_a_strict_tool_is_held_to_its_schema_once_it_is_called(name):
     assert fits(arguments)
 
 
-@EVERY_DIALECT
+@each_dialect()
 def test_text_passes_where_calls_are_constrained(dialect):
     outcome = Speaker(dialect).say(dialect.text_header + "Use <b> and {x}, é.", [EDIT])
     assert outcome.text == "Use <b> and {x}, é."
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", NAMES)
 def test_no_call_gets_past_a_ban(name):
     dialect = family(name).dialect
     text = family(name).calls_text([("edit_note", {"text": "hi"})])
@@ -114,14 +114,14 @@ def test_no_call_gets_past_a_ban(name):
     assert outcome.calls == [] and (dialect.calls.sign or text.strip()) not in outcome.written
 
 
-@EVERY_DIALECT
+@each_dialect()
 def test_json_output_is_held_to_its_schema(dialect):
     for seed in range(sweep(1, 4)):
         output = JsonOutput(PARAMETERS, strict=True)
         assert fits(json.loads(Speaker(dialect).say(Noise(seed), output=output).text))
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if "gpt-oss" not in name])
+@pytest.mark.parametrize("name", [name for name in NAMES if "gpt-oss" not in name])
 def test_json_output_leaves_room_for_a_call(name):
     speaker, output = Speaker(family(name).dialect), JsonOutput({"type": "object"})
     calls = [("edit_note", {"text": "hi"})]
@@ -146,7 +146,7 @@ ODD_PROPERTIES = [
 ]
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen3-coder", "deepseek-v4", "gemma-4", "lfm2"])
+@pytest.mark.parametrize("name", ["hermes", "qwen3-coder", *sweep([], ["gemma-4", "lfm2"])])
 def test_only_a_strict_schema_is_refused(name):
     speaker = Speaker(DIALECTS[name])
     schemas = [{"type": "object", "properties": {"a": odd}} for odd in ODD_PROPERTIES]

@@ -12,12 +12,12 @@ from strata.dialects.grammar.strings import whole_match
 from strata.errors import InvalidRequestError
 from strata.request import JsonOutput, Tool, ToolChoice
 from tests.dialects.families import FAMILIES, family
-from tests.support.replies import Noise, Script, Speaker
+from tests.support.replies import Noise, Script, Speaker, each_dialect
+from tests.support.sweeps import sweep
 
 ONLY_F = ToolChoice("required", ("f",))
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
-EVERY_DIALECT = pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
-SYNTAXES = ("hermes", "qwen3-coder", "glm-4.7", "deepseek-v4", "gemma-4", "lfm2")
+SYNTAXES = ["hermes", "qwen3-coder", "gemma-4", "lfm2", *sweep([], ["glm-4.7", "deepseek-v4"])]
 EVERY_SYNTAX = pytest.mark.parametrize("syntax", SYNTAXES)
 
 
@@ -26,16 +26,16 @@ def strict_tool(**properties):
     return Tool("f", parameters=schema | {"type": "object"}, strict=True)
 
 
-@EVERY_DIALECT
+@each_dialect()
 def test_a_strict_tool_may_take_no_arguments(dialect):
     outcome = Speaker(dialect).say(Noise(0), [strict_tool()], tool_choice=ONLY_F)
     assert outcome.calls == [("f", {})]
 
 
-@EVERY_DIALECT
-def test_a_long_string_is_held_to_its_limits(dialect):
+@EVERY_SYNTAX
+def test_a_long_string_is_held_to_its_limits(syntax):
     tool = strict_tool(text={"type": "string", "minLength": 3, "maxLength": 300, "pattern": "a"})
-    [(_, arguments)] = Speaker(dialect).say(Noise(0), [tool], tool_choice=ONLY_F).calls
+    arguments = forced(syntax, tool)
     assert 3 <= len(arguments["text"]) <= 300 and "a" in arguments["text"]
 
 
@@ -92,7 +92,7 @@ def test_formats_and_digits_are_held(syntax):
         day=STRING | {"format": "date"},
         code=STRING | {"pattern": r"^\d{8}$"},
     )
-    for seed in range(4):
+    for seed in range(sweep(1, 4)):
         arguments = forced(syntax, tool, seed)
         assert str(uuid.UUID(arguments["id"])) == arguments["id"].lower()
         assert date.fromisoformat("2024" + arguments["day"][4:])
@@ -104,7 +104,7 @@ def test_formats_and_digits_are_held(syntax):
     ("odd", "keyword"),
     [
         ({"type": "int"}, "/type"),
-        ({"type": "integer", "maximum": -1e19}, "/maximum"),
+        ({"type": "integer", "maximum": -1e18}, "/maximum"),
         (STRING | {"pattern": "^(?!x)"}, "/pattern"),
         (STRING | {"pattern": "a.{20}$"}, "/pattern"),
         (STRING | {"format": "path"}, "/format"),
@@ -134,7 +134,7 @@ def test_what_cannot_be_held_is_named_and_the_rest_is_held(syntax, odd, keyword)
 @EVERY_SYNTAX
 def test_a_strict_pattern_with_too_many_states_is_refused_before_the_reply(syntax):
     tool = strict_tool(text=STRING | {"pattern": "a.{20}$"})
-    with pytest.raises(InvalidRequestError, match="at /properties/text/pattern: .* states"):
+    with pytest.raises(InvalidRequestError, match=r"at /properties/text/pattern: .* states"):
         Speaker(DIALECTS[syntax]).turn(Noise(0), None, [tool])
 
 
@@ -163,9 +163,17 @@ def test_only_patterns_whose_states_multiply_are_too_much(pattern, is_too_much):
 @EVERY_SYNTAX
 @pytest.mark.parametrize("keys", [["verdict", "reason"], ["reason", "verdict"]])
 def test_required_properties_come_in_the_requests_order(syntax, keys):
-    schema = {"properties": dict.fromkeys(keys, {"type": "boolean"}), "required": sorted(keys)}
+    schema = {"properties": {key: {"type": "boolean"} for key in keys}, "required": sorted(keys)}
     for seed in range(3):
         assert list(forced(syntax, Tool("f", parameters=schema), seed)) == keys
+
+
+@pytest.mark.parametrize("syntax", ["qwen3-coder", "gemma-4"])
+def test_a_string_that_nothing_fits_is_no_dead_end(syntax):
+    tool = Tool("f", parameters={"properties": {"a": STRING | {"pattern": "^ab$", "maxLength": 1}}})
+    outcome = Speaker(DIALECTS[syntax]).say(Noise(0), [tool], tool_choice=ONLY_F)
+    assert [entry.path for entry in outcome.sampled.unenforced] == ["/properties/a/maxLength"]
+    assert len(outcome.calls) == 1
 
 
 def test_an_answer_may_be_null_where_it_is_nullable():
@@ -175,7 +183,7 @@ def test_an_answer_may_be_null_where_it_is_nullable():
 
 def test_a_recursive_union_compiles_in_gemmas_own_quoting():
     node = {"$ref": "#/properties/a"}
-    operators = [strict_tool(op={"const": str(n)}, l=node, r=node).parameters for n in range(8)]
+    operators = [strict_tool(f={"const": str(n)}, l=node, r=node).parameters for n in range(8)]
     tool = strict_tool(a={"anyOf": [INTEGER, *operators]})
-    arguments = {"a": {"op": "7", "l": 1, "r": 2}}
+    arguments = {"a": {"f": "7", "l": 1, "r": 2}}
     assert said("gemma-4", tool, arguments) == [("f", arguments)]

@@ -13,12 +13,17 @@ from tests.api.wire import counting_reads, post, stream
 from tests.support.agent import SLACK_TOKENS
 from tests.support.assets import edited_template
 from tests.support.replies import ByteVocabulary, Speaker
+from tests.support.sweeps import sweep
 from tests.template.rig import serve_template
 
 LINES = (Path(__file__).parent / "slips.jsonl").read_text().splitlines()
-each_case = pytest.mark.parametrize(
-    "case", [*map(json.loads, LINES)], ids=lambda case: case["case"]
-)
+CASES = [*map(json.loads, LINES)]
+# A repaired call, a call with text before it, and a reply that only looks like a call.
+SERVED = ("middle value not closed", "no opener", "no slip: a call quoted in a code fence")
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case["case"])
 
 
 def result(content, calls):
@@ -34,7 +39,7 @@ def streamed(chunks):
     return result("".join(delta.get("content") or "" for delta in deltas), calls.values())
 
 
-@each_case
+@each(CASES)
 def test_the_result_is_the_same_wherever_the_tokens_fall(case):
     source = edited_template(case["template"], case.get("template_edit", ())).read_text()
     chat, request = ChatFormat(ByteVocabulary(), source, None), case["request"]
@@ -43,13 +48,13 @@ def test_the_result_is_the_same_wherever_the_tokens_fall(case):
     frame = Frame(tools, style, DAY)
     opening = chat.opening(chat.whole([Message("user", "Go on.")], frame), frame)
     speaker, rng = Speaker(chat.dialect, marker_tokens=False, opening=opening), random.Random(0)
-    for _ in range(20):
+    for _ in range(sweep(5, 20)):
         outcome = speaker.say(speaker.cut(case["model_text"].encode(), rng), tools)
         calls = [(call.name, call.arguments) for call in outcome.sampled.calls]
         assert result(outcome.text, calls) == case["expected"]
 
 
-@each_case
+@each(sweep([case for case in CASES if case["case"] in SERVED], CASES))
 def test_it_is_served_and_the_next_round_reads_the_floor(case):
     request = case["request"] | {"return_token_ids": True}
     with serve_template(case["template"], case.get("template_edit", ())) as server:

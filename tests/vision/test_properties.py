@@ -12,6 +12,7 @@ from tests.support.cold import TOLERANCE, WITH_IDS
 from tests.support.drafts import evaluate_every_proposal
 from tests.support.images import ColdVisionModel, noise, part, seeing
 from tests.support.server import serve
+from tests.support.sweeps import full_only
 
 PICTURES = [noise(0), noise(1), noise(2, 64, 160), noise(3, 256, 144)]
 WORDS = ["red", "green", "lamp", "river", "stone", "cloud"]
@@ -53,7 +54,12 @@ def varied(rng, turns):
 
 @pytest.mark.parametrize(
     ("memory", "snapshots"),
-    [("hybrid", "layers"), ("sliding", "layers"), ("attention", "layers"), ("hybrid", "whole")],
+    [
+        ("hybrid", "layers"),
+        ("sliding", "layers"),
+        pytest.param("attention", "layers", marks=full_only),
+        pytest.param("hybrid", "whole", marks=full_only),
+    ],
 )
 def test_any_mix_gives_the_logits_of_a_cold_read(memory, snapshots, tmp_path, monkeypatch):
     evaluate_every_proposal(monkeypatch)
@@ -84,7 +90,7 @@ def test_any_mix_gives_the_logits_of_a_cold_read(memory, snapshots, tmp_path, mo
     assert 0 < total["draft_n_accepted"] < total["draft_n"]
 
 
-@pytest.mark.parametrize("memory", ["hybrid", "attention"])
+@pytest.mark.parametrize("memory", ["hybrid", pytest.param("attention", marks=full_only)])
 def test_an_image_longer_than_a_segment_is_restored(memory, tmp_path):
     model, projector = seeing(memory)
     large = noise(0, 768, 704)

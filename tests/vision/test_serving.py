@@ -24,6 +24,7 @@ from tests.support.images import counted, noise, part, saved, seeing
 from tests.support.process import PATIENCE_SECONDS, launch, wait_for
 from tests.support.protocols import PROTOCOLS, user
 from tests.support.server import serve
+from tests.support.sweeps import full_only
 
 CELLS = 24
 SEEDS = count(100)
@@ -167,7 +168,7 @@ def test_what_cannot_be_shown_gets_a_note_and_a_warning(server, block, note, cap
     assert "a note stands in" in caplog.text
 
 
-@pytest.mark.parametrize("size", [(1, 1), (1, 3000), (30000, 2)])
+@pytest.mark.parametrize("size", [(1, 1), (1, 3000), pytest.param((30000, 2), marks=full_only)])
 def test_an_odd_shape_is_served(server, size):
     assert chat(server, part(Image.new("RGB", size, "red"))).is_success
     assert cells_of(server) or "omitted" in server.text_of(server.last.prompt_ids.tolist())

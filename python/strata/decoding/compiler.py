@@ -1,6 +1,5 @@
 """Compiles what a request allows into a token mask, with llguidance."""
 
-import re
 import threading
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -11,8 +10,8 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from strata.decoding.marker_tokens import MarkerTokens
 from strata.decoding.masks import GrammarMask
-from strata.dialects.grammar.answer import Allowed, Shape, json_grammar, reply_grammar
-from strata.dialects.grammar.lark import SchemaError, SkippedError
+from strata.dialects.grammar.answer import Allowed, Shape, reply_grammar
+from strata.dialects.grammar.lark import SchemaError, reason_in
 from strata.dialects.grammar.loosen import loosened, pointer
 from strata.dialects.grammar.size import TooLargeError, check_finite, check_size
 from strata.dialects.schema import Schema
@@ -24,6 +23,9 @@ from strata.system.pacing import pace
 # A mask counts them again for each token that spans punctuation, so its need depends on the
 # vocabulary: the widest object allowed takes up to 100,000, and the default allows 50,000.
 _LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=1_000_000)
+_TRIAL_LIMITS = LLParserLimits(max_items_in_row=50_000, precompute_large_lexemes=False)
+# Even a strict schema may lose these: a format only annotates, and `oneOf` still holds as `anyOf`.
+_TOLERATED = ("format", "oneOf")
 # llguidance lets no text match a token whose bytes start with this.
 _NEVER_TEXT = b"\xff"
 
@@ -87,7 +89,7 @@ class Compiler:
             raise
         # The converter raises plain exceptions, and recurses as deep as the grammar nests.
         except Exception as error:
-            reason = _reason(str(error))
+            reason = reason_in(str(error))
             raise InvalidRequestError(f"grammar is not usable GBNF: {reason}", "grammar") from None
 
     def _held(self, shape: Shape, unenforced: list[Unenforced], *, is_tool: bool) -> Shape:
@@ -96,35 +98,29 @@ class Compiler:
         def check(schema: Schema) -> None:
             trial = replace(shape, schema=schema)
             alone = Allowed([trial]) if is_tool else Allowed(answer=trial)
-            _validate(self._grammar(alone), SchemaError)
-            _check_nothing_is_skipped(alone)
+            self._compile(alone, _TRIAL_LIMITS)
 
         schema, failures = loosened(shape.schema, check)
         for path, error in failures.items():
-            if shape.strict and not isinstance(error, SkippedError):
+            if shape.strict and path[-1] not in _TOLERATED:
                 message = f"the schema of {shape.name!r} cannot be enforced at {pointer(path)}"
                 param = "tools" if is_tool else "response_format"
                 raise InvalidRequestError(f"{message}: {error}", param)
             unenforced.append(Unenforced(shape.name, pointer(path), str(error)))
         return replace(shape, schema=schema)
 
-    def _compile(self, allowed: Allowed) -> GrammarMask:
-        grammar = self._grammar(allowed)
-        _check_nothing_is_skipped(allowed)
-        return self._matcher(grammar)
-
-    def _grammar(self, allowed: Allowed) -> str:
+    def _compile(self, allowed: Allowed, limits: LLParserLimits = _LIMITS) -> GrammarMask:
         for shape in filter(None, (*allowed.tools, allowed.answer)):
             check_finite(shape.schema)
-        return reply_grammar(self.markers.dialect, allowed)
+        return self._matcher(reply_grammar(self.markers.dialect, allowed), limits)
 
-    def _matcher(self, grammar: str) -> GrammarMask:
+    def _matcher(self, grammar: str, limits: LLParserLimits = _LIMITS) -> GrammarMask:
         """Anew for each request: copies of a matcher share a lexer, and fail when it does."""
         tokenizer = self._shared_tokenizer()
         pace(len(grammar))
-        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
         if matcher.is_error():
-            raise SchemaError(_reason(matcher.get_error()))
+            raise SchemaError(reason_in(matcher.get_error()))
         return GrammarMask(matcher, tokenizer, self.markers)
 
     def _shared_tokenizer(self) -> LLTokenizer:
@@ -132,27 +128,6 @@ class Compiler:
             if self._tokenizer is None:
                 self._tokenizer = LLTokenizer(TokenizerWrapper(_Pieces(self.markers)))
             return self._tokenizer
-
-
-def _check_nothing_is_skipped(allowed: Allowed) -> None:
-    """A call's grammar takes from a schema only what it knows. llguidance names the rest."""
-    for tool in allowed.tools:
-        if tool.schema:
-            _validate(json_grammar(tool.schema), SkippedError)
-
-
-def _validate(grammar: str, error: type[SchemaError]) -> None:
-    pace(len(grammar))
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
-    if is_error:
-        raise error(_reason(messages[0]))
-
-
-def _reason(message: str) -> str:
-    """Without llguidance's place in a grammar that the client never sees."""
-    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message).partition(
-        "\n"
-    )[0][:200]
 
 
 def refuse_oversized(shape: Shape, param: str) -> None:

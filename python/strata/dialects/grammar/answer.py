@@ -9,7 +9,15 @@ from dataclasses import dataclass
 from strata.dialects.dialect import Calls, Dialect, Nested
 from strata.dialects.formats import split_format
 from strata.dialects.grammar.arguments import ArgumentGrammar
-from strata.dialects.grammar.lark import Lark, either, escaped, literal, optional, without
+from strata.dialects.grammar.lark import (
+    Lark,
+    check_as_json,
+    either,
+    escaped,
+    literal,
+    optional,
+    without,
+)
 from strata.dialects.grammar.nested import NestedGrammar
 from strata.dialects.grammar.rewrite import normalised
 from strata.dialects.schema import Schema
@@ -72,11 +80,6 @@ def reply_grammar(dialect: Dialect, allowed: Allowed) -> str:
     return lark.text(f"{optional(start)} {either(options)}")
 
 
-def json_grammar(schema: Schema) -> str:
-    lark = Lark()
-    return lark.text(lark.json(normalised(schema)))
-
-
 def _text(dialect: Dialect) -> str:
     text = without(dialect.calls.sign, *dialect.message_ends)
     if dialect.calls.sign or dialect.text_header:
@@ -104,6 +107,8 @@ def _call(lark: Lark, syntax: Calls, tool: Shape) -> str:
         arguments = NestedGrammar(lark, syntax.arguments, schema).expression()
     else:
         arguments = ArgumentGrammar(lark, syntax.arguments, schema).expression()
+    if schema:
+        check_as_json(schema)
     label = optional(syntax.late_label and _labelled(lark, syntax.late_label))
     return f"{head} {arguments} {label} {literal(syntax.tail)}"
 

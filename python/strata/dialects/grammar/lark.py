@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from llguidance import LLMatcher
+
 from strata.dialects.grammar.rewrite import demands_a_huge_negative
 from strata.dialects.parsing.arguments import quote
 from strata.dialects.schema import Schema
@@ -25,10 +27,6 @@ MAX_GRAMMAR_CHARS = 4_000_000
 
 class SchemaError(Exception):
     """A schema that a syntax has no way to hold."""
-
-
-class SkippedError(SchemaError):
-    """A keyword that is passed over even in a strict schema."""
 
 
 class Member(NamedTuple):
@@ -137,3 +135,17 @@ class Lark:
         if key not in self._names:
             self._names[key] = self.define(self.reserve(prefix), expression)
         return self._names[key]
+
+
+def check_as_json(schema: Schema) -> None:
+    """Our own grammars take from a schema only what they know. llguidance names the rest."""
+    lark = Lark()
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(lark.text(lark.json(schema)))
+    if is_error:
+        raise SchemaError(reason_in(messages[0]))
+
+
+def reason_in(message: str) -> str:
+    """One line, without llguidance's place in a grammar that the client never sees."""
+    line = message.partition("\n")[0]
+    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line)[:200]

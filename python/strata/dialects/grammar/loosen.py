@@ -69,7 +69,7 @@ def _turn(keyword: str, value: object) -> int:
         return 4
     if isinstance(value, dict) or (keyword in HOLD_SCHEMAS and isinstance(value, list)):
         return 0
-    return {"$ref": 1, "type": 2, "required": 2}.get(keyword, 3)
+    return {"$id": 0, "$anchor": 0, "$ref": 1, "type": 2, "required": 2}.get(keyword, 3)
 
 
 def _without(node: Any, absent: Set[Path], path: Path) -> Any:

@@ -4,7 +4,7 @@ import json
 
 from strata.dialects.dialect import Nested
 from strata.dialects.grammar.arguments import BEYOND_ITEMS, BEYOND_MEMBERS, ArgumentGrammar
-from strata.dialects.grammar.lark import Lark, SchemaError, SkippedError, literal, without
+from strata.dialects.grammar.lark import Lark, SchemaError, literal, without
 from strata.dialects.schema import Schema, bound, choices, kinds, mapping
 
 # Below this, only the form of the elements is held.
@@ -34,7 +34,7 @@ class NestedGrammar(ArgumentGrammar):
         options = []
         for branch in self._branches(schema):
             if not choices(branch) and (BEYOND_MEMBERS | BEYOND_ITEMS) & branch.keys():
-                raise SkippedError("this model's call syntax holds only properties and items")
+                raise SchemaError("this model's call syntax holds only properties and items")
             options += self._raw_strings(branch, close, "", tags.prefix)
             if branch.get("type") == "object" and not choices(branch):
                 contents = [self._members(branch, depth + 1)]

@@ -3,7 +3,7 @@
 import re
 from itertools import accumulate
 
-from strata.dialects.grammar.lark import SkippedError
+from strata.dialects.grammar.lark import SchemaError, check_as_json
 from strata.dialects.schema import Schema, bound
 
 _DATE = "[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
@@ -25,6 +25,7 @@ _FORMATS = {
 _PATTERN_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]?|\(\?:|.", re.DOTALL)
 # A slash would end the terminal, and in a schema the two classes are ASCII.
 _SPELLINGS = {"/": r"\/", "\n": r"\n", r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}
+_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 _ANY = "(?s:.*)"
 
 
@@ -38,8 +39,12 @@ def string_limits(schema: Schema) -> list[str]:
         limits.append(whole_match(pattern))
     if "format" in schema:
         if (format := str(schema["format"])) not in _FORMATS:
-            raise SkippedError("this model's call syntax cannot hold that format")
+            raise SchemaError("this model's call syntax cannot hold that format")
         limits.append(_FORMATS[format])
+    # Behind a tag, only the reply would show that no string fits.
+    own = {keyword: schema[keyword] for keyword in _KEYWORDS if keyword in schema}
+    if own:
+        check_as_json(own | {"type": "string"})
     return [f"/{limit}/" for limit in limits]
 
 

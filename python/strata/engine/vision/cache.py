@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -39,9 +39,7 @@ Parts = dict[tuple[ImageKey, int], Embedded]
 class ImageCache:
     """One for the server. Each entry belongs to one scope."""
 
-    def __init__(
-        self, projector: Projector, vocabulary: Vocabulary, context_tokens: int = 2**31
-    ) -> None:
+    def __init__(self, projector: Projector, vocabulary: Vocabulary, context_tokens: int) -> None:
         self.projector, self.vocabulary = projector, vocabulary
         # An image that filled the context would end its conversation.
         self.max_image_tokens = context_tokens // 2
@@ -69,9 +67,6 @@ class RequestImages:
     @property
     def fingerprint(self) -> bytes:
         return self.cache.projector.fingerprint
-
-    def check_sizes(self, digests: Iterable[str]) -> None:
-        """No size is refused."""
 
     def ids(self, digest: str) -> Tokens:
         """With the model's markers around it; or those of a note, if it cannot be shown."""
