@@ -12,12 +12,11 @@ from strata.errors import InvalidRequestError
 from strata.events import TokenLogprobs
 from strata.request import JsonOutput, Tool, ToolChoice
 from tests.support.agent import call_text
-from tests.support.replies import END, Script, Speaker
+from tests.support.replies import END, Script, Speaker, each_dialect
 
 QWEN = Speaker(DIALECTS["qwen3-coder"], opening="<think>\n")
 TOOLS = [Tool(name, parameters={"properties": {"s": {"type": "string"}}}) for name in "fg"]
-THINKERS = [dialect for dialect in DIALECTS.values() if dialect.thinking]
-EVERY_THINKER = pytest.mark.parametrize("dialect", THINKERS, ids=lambda dialect: dialect.name)
+EVERY_THINKER = each_dialect(lambda dialect: dialect.thinking)
 
 
 @EVERY_THINKER

@@ -31,6 +31,12 @@ def test_a_call_with_nothing_around_it_that_ends_the_turn_is_a_call(dialect):
     assert (outcome.calls, outcome.text) == ([CALL], "")
 
 
+def test_so_are_several_such_calls():
+    call = '<|tool_call_begin|>functions.ls:0<|tool_call_argument_begin|>{"path": "."}'
+    outcome = Speaker(DIALECTS["kimi-k2"]).say(call * 2, TOOLS)
+    assert (outcome.calls, outcome.text) == ([CALL] * 2, "")
+
+
 # The markup of these two begins with plain pieces, which might have been text.
 @each_dialect(lambda d: controls(d) and d.name not in ("apriel", "deepseek-v4.1"))
 def test_a_limit_anywhere_in_the_markup_gives_no_text(dialect):

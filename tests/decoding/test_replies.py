@@ -2,11 +2,11 @@
 
 import pytest
 
-from strata.dialects import DIALECTS, text_opening
+from strata.dialects import DIALECTS, spell_calls, text_opening
 from strata.events import CallDelta, CallEnd, CallStart, ReasoningDelta, TextDelta
 from strata.request import Conversation, RawPrompt, Tool, ToolChoice
 from tests.support.agent import call_text
-from tests.support.replies import Script, Speaker
+from tests.support.replies import Script, Speaker, each_dialect
 
 QWEN = Speaker(DIALECTS["qwen3-coder"], opening="<think>\n")
 HERMES = Speaker(DIALECTS["hermes"])
@@ -175,14 +175,13 @@ def test_the_start_of_a_stop_string_is_given_at_the_end():
     assert HERMES.say("a ST", stop=("STOP",)).text == "a ST"
 
 
-@pytest.mark.parametrize("name", ["hermes", "minimax-m2"])
-def test_without_parallel_calls_the_turn_ends_after_one(name):
-    speaker, syntax = Speaker(DIALECTS[name]), DIALECTS[name].calls
-    call = syntax.head.replace("{name}", "f") + "{}" * syntax.is_object + syntax.tail
-    one = syntax.opener + call + syntax.closer
-    two = one + "\n" + one if syntax.separator is None else one.replace(call, call * 2)
-    outcome = speaker.say(two, TOOLS, tool_choice=ToolChoice(parallel=False))
-    assert (outcome.written, outcome.calls, outcome.sampled.whole) == (one, [("f", {})], True)
+@each_dialect(lambda dialect: dialect.calls.parallel and not dialect.calls.address)
+@pytest.mark.parametrize("arguments", [{}, {"s": "x"}], ids=["no string", "a string"])
+def test_without_parallel_calls_the_turn_ends_after_one(dialect, arguments):
+    one, two = (spell_calls(dialect.calls, [("f", arguments)] * count) for count in (1, 2))
+    outcome = Speaker(dialect).say(two, TOOLS, tool_choice=ToolChoice(parallel=False))
+    assert (outcome.written.rstrip(), outcome.calls) == (one, [("f", arguments)])
+    assert outcome.sampled.whole
 
 
 def test_a_turn_that_was_never_ended_is_cancelled():

@@ -100,6 +100,8 @@ class ClosingMask:
         return self._may_go_on and not self._starts_a_call((self._written + piece).lstrip())
 
     def mask(self) -> Mask:
+        # It is needed only once the model has shown that the call is over.
+        self._may_go_on = False
         tokens = self.forced()
         return self._markers.mask(tokens[0]) if tokens else self._markers.end_mask
 

@@ -195,7 +195,9 @@ class Answer:
         return True
 
     def _doubtful_calls(self) -> Reading[bool]:
-        if not (self._has_tools and self._mends) or self._quotes.in_code:
+        if not (self._has_tools and self._mends and (yield from self._runs.may_start())):
+            return False
+        if self._quotes.in_code:
             return False
         if (yield from self._scan.sees(self._dialect.calls.sign)):
             return False

@@ -16,7 +16,7 @@ from strata.dialects.parsing.scanner import MalformedError, Match, Reading, Scan
 from strata.dialects.parsing.sequel import check_no_value_goes_on
 from strata.dialects.parsing.sinks import CallSink, Tape
 from strata.dialects.parsing.tagged import TaggedReader
-from strata.dialects.parsing.tags import sees_stray
+from strata.dialects.parsing.tags import call_starts, sees_stray
 from strata.dialects.schema import Schema
 from strata.events import Repair, RepairKind
 
@@ -129,10 +129,13 @@ class CallReader:
         return slots.get("id") or slots.get("index", "")
 
     def _ends_without_a_tail(self) -> Reading[bool]:
-        """Whether its closer follows, or the turn ends after arguments that show it is meant."""
-        if (yield from self._scan.sees(self._syntax.closer)):
+        """Whether its closer follows; or, after arguments that show it is meant, nothing else."""
+        scan, syntax = self._scan, self._syntax
+        if (yield from scan.sees(syntax.closer)):
             return True
-        return self.started and self._syntax.has_marked_head and (yield from self._scan.at_end())
+        if not (self.started and syntax.has_marked_head):
+            return False
+        return bool((yield from scan.at_end()) or (yield from scan.sees_any(call_starts(syntax))))
 
     def _head(self) -> Reading[dict[str, str]]:
         scan, syntax = self._scan, self._syntax

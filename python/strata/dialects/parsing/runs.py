@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 
 from strata.dialects.dialect import Calls, Dialect, Inline
 from strata.dialects.formats import first_word, is_marked, misspellings
@@ -52,6 +52,16 @@ class Runs:
         except BrokenRunError:
             pass
         return self._give_back(start)
+
+    def may_start(self) -> Reading[bool]:
+        """Whether any call starts with the next character. Most lines need no closer look."""
+        scan = self._scan
+        return (yield from scan.peek((yield from scan.gap()))) in self._initials
+
+    @cached_property
+    def _initials(self) -> set[str]:
+        formats = (f for syntax in (self._own, *self._siblings) for f in _announcements(syntax))
+        return {word[0] for word in (*map(first_word, formats), *self._offer.tools) if word}
 
     def try_doubtful(self, sink: CallSink, *, starts_reply: bool) -> Reading[Tape | str]:
         """Calls without the family's opener count only if they are closed, or end the turn.
