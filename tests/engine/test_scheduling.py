@@ -19,6 +19,7 @@ from tests.engine.rig import (
     join,
     words,
 )
+from tests.support.sweeps import sweep
 
 MAIN_MEMORIES = ("hybrid", "attention", "sliding")
 
@@ -67,7 +68,8 @@ def test_long_reads_take_turns(start):
 
 
 @pytest.mark.parametrize(
-    ("memory", "snapshots"), [*((memory, "auto") for memory in MEMORIES), ("hybrid", "whole")]
+    ("memory", "snapshots"),
+    [*((memory, "auto") for memory in sweep(SOME_MEMORIES, MEMORIES)), ("hybrid", "whole")],
 )
 def test_jobs_that_arrive_together_read_a_shared_prefix_once(start, memory, snapshots):
     rig = start(memory, snapshots=snapshots)

@@ -168,7 +168,7 @@ READ_ONLY = "mount -o remount,ro {0}"
 
 
 @pytest.mark.parametrize("fault", [FILL, READ_ONLY], ids=["full", "read-only"])
-@pytest.mark.parametrize("earlier_rounds", [0, 3])
+@pytest.mark.parametrize("earlier_rounds", sweep([3], [0, 3]))
 def test_a_real_disk_that_takes_no_writes(tmp_path, fault, earlier_rounds):
     def in_small_disk(*commands):
         script = " && ".join([f"mount -t tmpfs -o size=2m tmpfs {tmp_path}", *commands])

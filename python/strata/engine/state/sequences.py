@@ -82,11 +82,8 @@ class LiveSequences:
         return self.capacity_tokens - self._map.used
 
     def overlaps(self, scope: bytes, tokens: Tokens, slices: Slices) -> list[Overlap]:
-        own = (sequence for sequence in self._sequences if sequence.scope == scope)
-        edge = slices.edge_before
-        found = (
-            Overlap(sequence, edge(common_prefix(sequence.tokens, tokens))) for sequence in own
-        )
+        own = [each for each in self._sequences if each.scope == scope and len(each.tokens)]
+        found = (Overlap(s, slices.edge_before(common_prefix(s.tokens, tokens))) for s in own)
         return [overlap for overlap in found if overlap.tokens]
 
     def busy_cells(self, base: Overlap | None = None) -> int:
