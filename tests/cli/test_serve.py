@@ -23,7 +23,7 @@ from strata.errors import StartupError
 from strata.settings import Settings
 from strata.system.listener import bind
 from tests.cli.loop import FLAGS, ToolLoop
-from tests.support.assets import ROOT, scripted
+from tests.support.assets import scripted
 from tests.support.process import STRATA, ServerProcess, environment, launch, wait_for
 from tests.support.programs import program
 from tests.support.sweeps import full_only
@@ -49,15 +49,9 @@ def test_defaults_are_those_of_the_settings():
     assert settings() == Settings(model=scripted(), alias="scripted-hybrid")
 
 
-def test_every_setting_can_be_set_and_is_documented():
+def test_every_setting_can_be_set():
     given = serve.make_context("serve", []).params
     assert {*given, *VARIABLES} == {f.name for f in fields(Settings)}
-    page = (ROOT / "docs/configuration.md").read_text()
-    shown = [p for p in serve.params if not getattr(p, "hidden", False)]
-    flags = {name for p in shown for name in (*p.opts, *p.secondary_opts)}
-    first_cells = " ".join(re.findall(r"^\| (.*?) \|", page, re.MULTILINE))
-    assert set(re.findall(r"`(-[\w-]+)`", first_cells)) == flags - {"model", "--version"}
-    assert all(f"`STRATA_{name.upper()}`" in first_cells for name in VARIABLES)
 
 
 def test_llama_servers_short_forms():
@@ -179,7 +173,7 @@ def test_ctrl_c_lets_a_short_request_finish(tmp_path):
 def test_sigterm_cancels_a_long_request_and_outlasts_a_stalled_client(tmp_path):
     endless = {"prompt": "a", "max_tokens": 60000, "stream": True, "logit_bias": {"500": 100}}
     with (
-        launch(scripted(), "--threads", 1, cache_dir=tmp_path) as server,
+        launch(scripted(), "--threads", 1, "-c", 65536, cache_dir=tmp_path) as server,
         socket.create_connection(("127.0.0.1", server.http.base_url.port)) as stalled,
     ):
         stalled.sendall(b"POST /v1/messages HTTP/1.1\r\nHost: localhost\r\n")

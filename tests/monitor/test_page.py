@@ -112,7 +112,7 @@ def test_a_key_is_asked_for_and_shows_its_own_requests(page):
         expect(page.locator("body")).not_to_have_css("background-color", light)
 
 
-def test_repairs_and_broken_calls_are_named_everywhere(page, caplog):
+def test_repairs_broken_calls_and_refusals_are_named_everywhere(page, caplog):
     caplog.set_level(logging.INFO, "strata")
     call = call_text("Grep", pattern="x")
     with serve(scripted()) as server:
@@ -130,5 +130,9 @@ def test_repairs_and_broken_calls_are_named_everywhere(page, caplog):
         rows = page.locator("#requests > li")
         expect(rows.nth(0)).to_contain_text("Broken call: syntax (grep)")
         expect(rows.nth(1)).to_contain_text("Repaired: tool name (grep)")
+
+        too_long = CHAT.body([user("word " * 20_000)], []) | {"cache_salt": agent.salt}
+        server.http.post(CHAT.path, json=too_long)
+        expect(rows.nth(0)).to_contain_text(re.compile("Refused.*context overflow.*maximum", re.S))
     assert 'repair=tool_name:"grep"' in caplog.text
     assert 'broken_call=syntax:"grep"' in caplog.text

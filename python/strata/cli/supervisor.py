@@ -28,8 +28,7 @@ CRASH_WINDOW_SECONDS = 300
 SETTLE_SECONDS = 1.0
 _HINTS = {
     "SIGKILL": ", as when the system runs out of memory",
-    "SIGILL": ": llama.cpp may have been built for another processor, or with faulty AMX code, "
-    "which --no-repack avoids",
+    "SIGILL": ": llama.cpp may have been built for another processor",
 }
 
 
