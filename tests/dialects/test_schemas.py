@@ -145,6 +145,7 @@ def test_a_strict_pattern_with_too_many_states_is_refused_before_the_reply(synta
         ("^id-.*(x|y)" + "." * 16, True),
         (r"[A-Z]\w{15}", True),
         ("(" * 2000, True),
+        (r"^.*x[\w.-]{20}$", True),
         ("a.{4}$", False),
         ("^a.{2000}$", False),
         ("[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", False),

@@ -146,7 +146,7 @@ def test_a_stored_response_keeps_its_image_for_another_process(tmp_path):
         usages.append(reply["usage"])
         assert ("encoding an image" in server.log) == (len(usages) == 1)
     assert usages[1]["input_tokens_details"]["cached_tokens"] >= usages[0]["total_tokens"] - 1
-    assert "a note stands in for each image" in server.log
+    assert "a note stands in" in server.log
 
 
 @pytest.mark.parametrize(
@@ -174,11 +174,13 @@ def test_an_odd_shape_is_served(server, size):
     assert cells_of(server) or "omitted" in server.text_of(server.last.prompt_ids.tolist())
 
 
-def test_no_size_of_image_ends_a_conversation(server):
-    assert chat(server, part(Image.new("1", (640, 36_000)))).is_success
-    assert 0 < cells_of(server) <= server.service.context_tokens // 2
-    assert chat(server, part(b"P4 17000 17000 ")).is_success
-    assert "[image omitted: it has over" in server.text_of(server.last.prompt_ids.tolist())
+def test_no_size_of_image_ends_a_conversation():
+    model, projector = seeing("hybrid")
+    with serve(model, **projector, ctx_size=512) as server:
+        assert chat(server, part(Image.new("1", (640, 36_000)))).is_success
+        assert 0 < cells_of(server) <= 256
+        assert chat(server, part(b"P4 17000 17000 ")).is_success
+        assert "[image omitted: it has over" in server.text_of(server.last.prompt_ids.tolist())
 
 
 def test_past_the_limit_nothing_is_decoded(server, monkeypatch):

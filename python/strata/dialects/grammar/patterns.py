@@ -6,6 +6,7 @@ So the states are counted here, on a small alphabet and with each repetition sho
 """
 
 import re
+import warnings
 from collections import deque
 from functools import lru_cache, reduce
 from typing import NamedTuple
@@ -22,6 +23,9 @@ _PIECE = re.compile(
 _COUNT = re.compile(r"\{(\d+)(,?)(\d*)\}")
 _SHORT_COUNTS = {"*": "{0,}", "+": "{1,}", "?": "{0,1}"}
 _ALPHABET = frozenset(map(chr, range(32, 127))) | {"\n", "é"}
+
+# Python warns of classes that it may one day read otherwise, such as `[[a]`.
+warnings.filterwarnings("ignore", category=FutureWarning, module=__name__)
 
 
 class _Part(NamedTuple):

@@ -36,7 +36,7 @@ def string_limits(schema: Schema) -> list[str]:
     if least or most is not None:
         limits.append(f"(?s:.{{{least or 0},{'' if most is None else most}}})")
     if isinstance(pattern := schema.get("pattern"), str):
-        limits.append(whole_match(pattern))
+        limits.append(_respelled(whole_match(pattern)))
     if "format" in schema:
         if (format := str(schema["format"])) not in _FORMATS:
             raise SchemaError("this model's call syntax cannot hold that format")
@@ -48,14 +48,14 @@ def string_limits(schema: Schema) -> list[str]:
     return [f"/{limit}/" for limit in limits]
 
 
-def _respelled(piece: str) -> str:
-    return re.sub(r"\\.|/|\n", lambda found: _SPELLINGS.get(found[0], found[0]), piece)
+def _respelled(pattern: str) -> str:
+    return re.sub(r"\\.|/|\n", lambda found: _SPELLINGS.get(found[0], found[0]), pattern)
 
 
 def whole_match(pattern: str) -> str:
     """A schema's pattern may match anywhere in a string; a terminal must match all of it."""
     options = []
-    for pieces in _alternatives([*map(_respelled, _PATTERN_PIECE.findall(pattern))]):
+    for pieces in _alternatives(_PATTERN_PIECE.findall(pattern)):
         if _is_one_group(pieces):
             options += _alternatives(pieces[1:-1])
         else:
