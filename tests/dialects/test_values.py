@@ -93,6 +93,12 @@ def test_a_file_of_elements_like_the_syntaxs_own_comes_out_whole(dialect):
     value = f'{close.replace("/", "").removesuffix(">")} name="x">\n  <v>1</v>\n{close}'
     for text in (value, value + "\n", f"{value}\n{value}"):
         assert check(dialect, text, random.Random(0), Speaker(dialect))
+    # Under a grammar too, where an element may also be left open.
+    for text in (value, value + "\nmore", value.removesuffix(close)):
+        call = ("save", {"path": "b.txt", "text": text})
+        written = dialect.calls.address.format(name="save") + spell_calls(dialect.calls, [call])
+        strict = Tool("save", parameters=SCHEMA, strict=True)
+        assert Speaker(dialect).say(written, [strict], max_tokens=999).calls == [call]
 
 
 @RAW

@@ -55,6 +55,11 @@ class Tagged:
     # Stands on both sides of a value without being part of it.
     frame: str = ""
 
+    @property
+    def partner(self) -> str:
+        """How an element that `close` would also close begins: `<parameter`, in someone's XML."""
+        return self.close.replace("</", "<").removesuffix(">") if "</" in self.close else ""
+
 
 @dataclass(frozen=True)
 class Nested:

@@ -106,7 +106,7 @@ def _call(lark: Lark, syntax: Calls, tool: Shape) -> str:
     if isinstance(syntax.arguments, Nested):
         arguments = NestedGrammar(lark, syntax.arguments, schema).expression()
     else:
-        arguments = ArgumentGrammar(lark, syntax.arguments, schema).expression()
+        arguments = ArgumentGrammar(lark, syntax.arguments, schema, syntax.tail).expression()
     if schema:
         check_as_json(schema)
     label = optional(syntax.late_label and _labelled(lark, syntax.late_label))

@@ -4,11 +4,13 @@ import json
 from typing import Any
 
 from strata.dialects.dialect import JSON, PYTHON, Inline, Nested, Tagged
+from strata.dialects.formats import first_word
 from strata.dialects.grammar.lark import (
     Lark,
     Member,
     SchemaError,
     either,
+    escaped,
     literal,
     optional,
     without,
@@ -31,8 +33,11 @@ _MAX_DEPTH = 4
 
 
 class ArgumentGrammar:
-    def __init__(self, lark: Lark, syntax: Inline | Tagged | Nested, root: Schema) -> None:
+    def __init__(
+        self, lark: Lark, syntax: Inline | Tagged | Nested, root: Schema, tail: str = ""
+    ) -> None:
         self._lark = lark
+        self._tail = tail
         self._syntax = syntax
         self._root = root
         # Or a recursive union would take time that is exponential in the depth.
@@ -102,6 +107,8 @@ class ArgumentGrammar:
         options = []
         for branch in self._branches(schema):
             strings = self._raw_strings(branch, syntax.close, syntax.frame)
+            if strings and syntax.partner and not (choices(branch) or string_limits(branch)):
+                strings.append(self._string_of_elements(syntax))
             others = [f"{other} {closing}" for other in self._others(branch)]
             for is_string, values in (("true", strings), ("false", others)):
                 kind = "string" if values is strings else min(kinds(branch, self._root))
@@ -160,6 +167,16 @@ class ArgumentGrammar:
         limits = string_limits(schema)
         body = " & ".join([without(close, *banned), *limits])
         return [self._lark.terminal(f"({body}) {literal((frame if limits else '') + close)}")]
+
+    def _string_of_elements(self, syntax: Tagged) -> str:
+        """Having opened an element that the closing tag would close, a string may go past that."""
+        plain, close = without(syntax.close), literal(syntax.close)
+        follows = "|".join(escaped(first_word(format)) for format in (syntax.open, self._tail))
+        first = self._lark.terminal(
+            f"({plain} & /(?s:.*){escaped(syntax.partner)}(?s:.*)/) {close}"
+        )
+        more = self._lark.terminal(rf"({plain} & ~/\s*({follows})(?s:.*)/) {close}")
+        return f"{first} {more}+"
 
     def _others(self, schema: Schema) -> list[str]:
         """The values of one alternative that are not strings."""

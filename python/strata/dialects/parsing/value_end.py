@@ -153,9 +153,9 @@ class EndFinder:
 
     def _has_partners(self, value: str) -> bool:
         """Whether its closing tags close elements of its own, such as `<parameter name="x">`."""
-        close = self._syntax.close
-        opening = re.escape(close.replace("</", "<").removesuffix(">")) + r"[\s>=]"
-        return "</" in close and len(re.findall(opening, value)) >= value.count(close)
+        partner, close = self._syntax.partner, self._syntax.close
+        opened = re.findall(re.escape(partner) + r"[\s>=]", value) if partner else []
+        return len(opened) >= value.count(close)
 
     def _unbalanced(self, close: _Tag, opens: list[_Tag], before: str) -> End:
         out, text, tag = self._out, self._text, opens[0]
