@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from strata.api.archive import Archive
 from strata.api.body import decode
 from strata.api.chat import request as chat
 from strata.api.messages import request as messages
 from strata.api.responses import request as responses
-from strata.api.responses.archive import Archive
 from strata.decoding import Sampled
 from strata.llama import load_vocabulary
 from strata.prompt import PromptBuilder, PromptInputs, new_turn_id
@@ -90,7 +90,7 @@ class Loop:
         if protocol.name == "chat":
             request = chat.to_request(decode(body, chat.ChatBody), "")
         elif protocol.name == "messages":
-            request = messages.to_request(decode(body, messages.MessagesBody), "")
+            request = messages.translate(decode(body, messages.MessagesBody), "").request
         else:
             parsed = decode(body, responses.ResponsesBody)
             request = responses.translate(parsed, "", Archive(self.records)).request
