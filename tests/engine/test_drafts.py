@@ -18,6 +18,7 @@ from tests.support.drafts import (
     dictate_proposals,
     evaluate_every_proposal,
 )
+from tests.support.sweeps import sweep
 
 every_memory = pytest.mark.parametrize("memory", MEMORIES)
 
@@ -82,7 +83,7 @@ def test_replies_that_outgrow_the_context_are_preempted_and_resumed(start, memor
     rig.assert_exact(*clients)
 
 
-@pytest.mark.parametrize("memory", [*MEMORIES, "hybrid+head"])
+@pytest.mark.parametrize("memory", sweep(["hybrid", "sliding"], [*MEMORIES, "hybrid+head"]))
 @pytest.mark.parametrize("replies", [1, 3])
 def test_with_a_gpus_costs_padded_batches_keep_their_shape(start, memory, replies, monkeypatch):
     as_on_a_gpu(monkeypatch)
@@ -94,6 +95,8 @@ def test_with_a_gpus_costs_padded_batches_keep_their_shape(start, memory, replie
     assert all(client.accepted_tokens > 30 for client in clients)
     shapes = [(len(sizes), sum(sizes)) for sizes in rig.batches if len(sizes) == replies]
     assert sum(a == b for a, b in pairwise(shapes)) >= 0.8 * len(shapes)
+    stats = rig.engine.stats()
+    assert stats.reused_passes >= 0.8 * stats.passes
 
 
 @pytest.mark.parametrize("memory", ["hybrid", "sliding"])

@@ -9,9 +9,9 @@ from strata.engine import scheduler
 from strata.engine.state.cells import CellMap
 from strata.store.state import ram_limit
 from strata.tokens import Step
-from tests.engine.rig import join, words
+from tests.engine.rig import MEMORIES, join, words
 from tests.engine.test_reuse import MODES
-from tests.support.drafts import dictate_drafts
+from tests.support.drafts import as_on_a_gpu, dictate_drafts, dictate_proposals
 from tests.support.sweeps import sweep
 
 CONTEXT_TOKENS = 700
@@ -76,7 +76,16 @@ def test_so_does_one_with_flash_attention_and_the_disk(
     assert rig.engine.stats().store.written_bytes > 0
 
 
-def run_a_mix(start, memory, snapshots, spec_type, request, monkeypatch, **settings):
+@pytest.mark.parametrize("memory", sweep(["hybrid+head"], [*MEMORIES, "hybrid+head", "glm+head"]))
+def test_so_does_one_that_is_planned_as_on_a_gpu(start, memory, request, monkeypatch):
+    """Drafts are padded to steady sizes, and a recurrent state is copied before each."""
+    as_on_a_gpu(monkeypatch)
+    run_a_mix(start, memory, "auto", "auto", request, monkeypatch, dictate=dictate_proposals)
+
+
+def run_a_mix(
+    start, memory, snapshots, spec_type, request, monkeypatch, dictate=dictate_drafts, **settings
+):
     # Pieces so small that saves and restores fall between other jobs' passes.
     monkeypatch.setattr(ram_limit, "_LEAST_PIECE_BYTES", 1)
     monkeypatch.setattr(ram_limit, "_MOST_PIECE_BYTES", 32 * 1024)
@@ -97,7 +106,7 @@ def run_a_mix(start, memory, snapshots, spec_type, request, monkeypatch, **setti
         cache_ram_mib=rng.choice([1] if settings else [1, 2, 4]),
         **settings,
     )
-    dictate_drafts(monkeypatch, what_follows, wrong_share=0.2)
+    dictate(monkeypatch, what_follows, wrong_share=0.2)
     known, reused, drafted, accepted = [words(60, 5)], 0, 0, 0
     for _ in range(8):
         with rig.together():

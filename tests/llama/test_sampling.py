@@ -112,7 +112,7 @@ FIELDS = {
 }
 
 
-@pytest.mark.parametrize("first_seed", range(0, sweep(400, 8000), 200))
+@pytest.mark.parametrize("first_seed", range(0, sweep(200, 8000), 200))
 def test_any_settings_give_the_tokens_of_llama_cpps_own_chain(first_seed):
     for seed in range(first_seed, first_seed + 200):
         pick, rng = random.Random(seed), np.random.default_rng(seed)

@@ -6,6 +6,7 @@ from strata.engine.drafts.costs import LearnedCurve, RunningMedian
 from strata.engine.drafts.lengths import Choice, LengthRule
 from strata.engine.drafts.planner import DraftPlanner
 from strata.engine.drafts.sources import Source
+from strata.engine.setup import options
 
 WRONG_TOKEN = 999
 
@@ -26,6 +27,7 @@ def as_on_a_gpu(monkeypatch, step_cost=0.05):
     monkeypatch.setattr(
         DraftPlanner, "__init__", lambda *given, **_: real_init(*given, on_gpu=True)
     )
+    monkeypatch.setattr(options, "copies_on_device", lambda *_: True)
     monkeypatch.setattr(LearnedCurve, "note", lambda *_: None)
     monkeypatch.setattr(RunningMedian, "note", lambda self, _: setattr(self, "value", step_cost))
 

@@ -1,7 +1,6 @@
 """Times the passes: their shapes, Strata's own share of the time, and the speed of prefill."""
 
 import time
-from collections.abc import Hashable
 
 from strata.engine.state.memory import Memory
 
@@ -20,8 +19,8 @@ class PassClock:
         self.own_seconds = 0.0
         # How many passes just before the last had its shape.
         self.repeats = 0
-        self._shape: Hashable = None
-        self._was_decode = False
+        self._shape = 0, 0, 0
+        self._decoding: list[int] = []
         self._outside_seconds = 0.0
         self._graphs_reused = context.graphs_reused()
         self.batch_tokens = context.options.batch_tokens
@@ -29,21 +28,22 @@ class PassClock:
             speed = _WEIGHTS_PER_THREAD_SECOND * context.options.threads
             self._bound(speed / context.parameter_count())
 
-    def note(self, shape: Hashable, tokens: int, *, is_decode: bool, goes_on: bool) -> None:
-        """Just after a pass. It `goes_on` if the same requests took part in the one before."""
+    def note(self, arrivals: list[int], tokens: int, rows: int, *, is_decode: bool) -> None:
+        """Just after a pass for the jobs with these places in the order of arrival."""
         context, head = self._memory.context, self._memory.head
         outside = time.perf_counter() - context.busy_seconds
         outside -= head.context.busy_seconds if head else 0
-        if is_decode and goes_on and self._was_decode:
+        if is_decode and arrivals == self._decoding:
             self.decode_passes += 1
             self.own_seconds += outside - self._outside_seconds
         elif tokens >= min(2 * _LEAST_BATCH_TOKENS, self.batch_tokens) and not is_decode:
             self._bound(tokens / context.last_seconds)
-        self._outside_seconds, self._was_decode = outside, is_decode
+        self._outside_seconds, self._decoding = outside, arrivals if is_decode else []
         reused = context.graphs_reused()
         self.passes += 1
         self.reused_passes += reused > self._graphs_reused
         self._graphs_reused = reused
+        shape = len(arrivals), tokens, rows
         self.repeats = self.repeats + 1 if shape == self._shape else 0
         self._shape = shape
 

@@ -12,8 +12,10 @@ from strata.engine.pass_clock import PassClock
 from strata.engine.slot import Slot
 from strata.engine.state.memory import Memory
 from strata.engine.state.sequences import LiveSequences
-from strata.llama.batch import Embedded
+from strata.llama.batch import Embedded, Span
 from strata.tokens import Logits
+
+_BY_SEQUENCE = attrgetter("slot.sequence.id")
 
 
 @dataclass(slots=True)
@@ -31,17 +33,20 @@ class Passes:
     def __init__(self, memory: Memory, live: LiveSequences, planner: DraftPlanner) -> None:
         self._memory, self._live, self._planner = memory, live, planner
         self.clock = PassClock(memory)
-        self._last_arrivals: list[int] = []
         self._is_prefill_due = False
 
     def plan(self, slots: Sequence[Slot], parts: Mapping[Slot, Embedded]) -> Sequence[Chunk]:
         """`parts` are for the slots that have come to an image, once that is encoded."""
-        batch_tokens = self.clock.batch_tokens
-        pending = [slot.pending_tokens for slot in slots]
-        if slots and all(slot.job.is_replying for slot in slots) and max(pending) == 1:
-            in_order = sorted(slots, key=attrgetter("sequence.id"))
-            chunks = [Chunk(slot, len(slot.job.tokens)) for slot in in_order]
+        # Nearly every pass: each slot decodes one token.
+        chunks = [
+            Chunk(s, len(s.job.tokens))
+            for s in slots
+            if s.job.is_replying and s.pending_tokens == 1
+        ]
+        if len(chunks) == len(slots) > 0:
+            chunks.sort(key=_BY_SEQUENCE)
             return self._planner.with_drafts(chunks, len(slots))
+        batch_tokens, pending = self.clock.batch_tokens, [slot.pending_tokens for slot in slots]
         at_text = [slot for slot in slots if not slot.image]
         # An image shares no batch, so it takes turns with the rest.
         if parts and (first := min([*parts, *at_text], key=lambda slot: slot.last_batch)) in parts:
@@ -81,25 +86,16 @@ class Passes:
             outcome = Outcome(first.slot, first.slot.position, None)
             self._live.extend(first.slot.sequence, first.slot.job.tokens[: first.end])
             return [outcome]
-        spans = [chunk.spans() for chunk in chunks]
-        rows = self._memory.evaluate([span for own in spans for span in own])
-        self._note_time(chunks, rows)
-        outcomes, end = [], 0
-        for chunk, own in zip(chunks, spans, strict=True):
-            end += len(own)
-            slot, (row, *later) = chunk.slot, rows[end - 1 - len(chunk.draft) : end]
-            draft = list(zip(chunk.draft, later, strict=True)) if later else ()
-            outcomes.append(Outcome(slot, slot.position, row, draft))
-            self._live.extend(slot.sequence, slot.job.tokens[: chunk.end])
-        return outcomes
-
-    def _note_time(self, chunks: Sequence[Chunk], rows: Sequence[Logits | None]) -> None:
-        arrivals = [chunk.slot.job.arrival for chunk in chunks]
-        goes_on, self._last_arrivals = arrivals == self._last_arrivals, arrivals
-        tokens = sum(chunk.tokens for chunk in chunks)
-        is_decode = all(chunk.is_decode for chunk in chunks)
-        shape = len(chunks), tokens, len(rows)
-        self.clock.note(shape, tokens, is_decode=is_decode, goes_on=goes_on)
+        spans: list[Span] = []
+        ends, arrivals, tokens, is_decode = [], [], 0, True
+        for chunk in chunks:
+            spans += chunk.spans()
+            ends.append(len(spans))
+            arrivals.append(chunk.slot.job.arrival)
+            tokens += chunk.tokens
+            is_decode &= chunk.is_decode
+        rows = self._memory.evaluate(spans)
+        self.clock.note(arrivals, tokens, len(rows), is_decode=is_decode)
         if is_decode:
             timed = Pass(
                 tokens - len(chunks), self._memory.context.last_seconds, self.clock.repeats
@@ -107,6 +103,13 @@ class Passes:
             self._planner.note_decode(len(chunks), timed, has_all_rows=len(rows) == tokens)
         else:
             self._planner.note_prefill()
+        outcomes = []
+        for chunk, end in zip(chunks, ends, strict=True):
+            slot, own = chunk.slot, end - 1 - len(chunk.draft)
+            draft = list(zip(chunk.draft, rows[own + 1 : end], strict=True)) if chunk.draft else ()
+            outcomes.append(Outcome(slot, slot.position, rows[own], draft))
+            self._live.extend(slot.sequence, slot.job.tokens[: chunk.end])
+        return outcomes
 
     def accept(self, outcome: Outcome) -> None:
         """The next token of its draft was sampled."""

@@ -92,10 +92,14 @@ class Slices:
     """Where the images are among some tokens. State is cut only at their edges."""
 
     def __init__(self, tokens: Tokens) -> None:
-        cells = np.flatnonzero(tokens < 0)
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        self._shifts = [0]
+        if not len(cells := np.flatnonzero(tokens < 0)):
+            return
         is_end = tokens[cells] >= _INSIDE
-        self._starts: list[int] = cells[np.insert(is_end, 0, True)[:-1]].tolist()
-        self._ends: list[int] = (cells[is_end] + 1).tolist()
+        self._starts = cells[np.insert(is_end, 0, True)[:-1]].tolist()
+        self._ends = (cells[is_end] + 1).tolist()
         saved = np.subtract(self._ends, self._starts[: len(self._ends)]) + 2 + tokens[cells[is_end]]
         self._shifts = [0, *map(int, saved.cumsum())]
         # The tokens may stop short of a slice's end.

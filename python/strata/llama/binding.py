@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import StartupError
-from strata.llama.log import transcript
+from strata.llama.log import Transcript
 from strata.tokens import Tokens
 
 
@@ -50,7 +50,7 @@ def load_model(path: Path, params: Any, *, quiet: bool) -> tuple[Any, list[str]]
     """Its handle, and what llama.cpp logged."""
     if not path.is_file():
         raise StartupError(f"cannot load the model {path}: no such file")
-    with transcript(quiet=quiet) as said:
+    with Transcript(quiet=quiet) as said:
         handle = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
     if not handle:
         raise StartupError(f"cannot load the model {path}: {said.reason}")

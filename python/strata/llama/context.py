@@ -2,8 +2,7 @@
 
 import ctypes
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -15,13 +14,15 @@ from numpy.typing import NDArray
 from strata.errors import EngineError, StartupError
 from strata.llama.batch import Batch, Hidden, ImageSpan, Span
 from strata.llama.binding import freer, keeping_the_gil, pointer_to
-from strata.llama.log import Transcript, transcript
+from strata.llama.log import Transcript
 from strata.llama.weights import Weights
 from strata.settings import Rope
 from strata.tokens import Logits
 
 MAX_SEQUENCES = 256
 _COMPUTE_FAILED = -3
+_PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_ON_DEVICE = llama_cpp.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE
 CACHE_TYPES = {
     "f32": 0,
     "f16": 1,
@@ -66,6 +67,8 @@ class ContextOptions:
     rollback_tokens: int = 0
     # How many of the sequences only hold a recurrent state while a draft is tried.
     shadows: int = 0
+    # Or else, how many sequences may have a copy of theirs on the device for that.
+    state_copies: int = 0
     # It runs the draft head in place of the model.
     is_head: bool = False
     rope: Rope = field(default_factory=Rope)
@@ -76,10 +79,13 @@ class ContextOptions:
         return min(self.piece_tokens or self.batch_tokens, self.batch_tokens)
 
 
-def _params(options: ContextOptions) -> Any:
+def _params(options: ContextOptions, *, is_dry_run: bool) -> Any:
     params = llama_cpp.llama_context_default_params()
     params.n_ctx = options.cells
     params.n_seq_max = options.sequences
+    if is_dry_run:
+        # llama.cpp allocates the copies later, so sequences stand in for them in an estimate.
+        params.n_seq_max += -(-options.state_copies // (1 + options.rollback_tokens))
     params.n_outputs_max = min(options.sequences + options.extra_rows, options.batch_tokens)
     params.n_batch = options.batch_tokens
     params.n_ubatch = options.computed_tokens
@@ -115,8 +121,10 @@ class Context:
     """One unified llama.cpp context, for one thread at a time."""
 
     def __init__(self, weights: Weights, options: ContextOptions) -> None:
-        with transcript(quiet=weights.is_dry_run) as said:
-            self._handle: Any = llama_cpp.llama_init_from_model(weights.handle, _params(options))
+        with Transcript(quiet=weights.is_dry_run) as said:
+            self._handle: Any = llama_cpp.llama_init_from_model(
+                weights.handle, _params(options, is_dry_run=weights.is_dry_run)
+            )
         if not self._handle:
             raise StartupError(f"cannot make a context of {options.cells} tokens: {said.reason}")
         self.close = freer(self, llama_cpp.llama_free, self._handle)
@@ -160,13 +168,15 @@ class Context:
             if llama_cpp.llama_set_adapters_lora(self._handle, adapters, count, factors):
                 raise StartupError("llama.cpp could not apply --lora")
 
-    @contextmanager
-    def _on_device(self) -> Iterator[Transcript]:
+    def _transcript(self) -> Transcript:
+        """For a call that uses the device. `_check` must follow its success."""
+        self._check(None)
+        return Transcript()
+
+    def _check(self, said: Transcript | None) -> None:
         """Metal reports a failure, such as a lack of memory, only in the log."""
-        if self.fault is None:
-            with transcript() as said:
-                yield said
-            self.fault = said.reason if said.errors else None
+        if said and said.errors:
+            self.fault = said.reason
         if self.fault is not None:
             raise EngineError(f"the device failed: {self.fault}")
 
@@ -188,7 +198,7 @@ class Context:
 
     def _process(self) -> None:
         kind = llama_cpp.LLAMA_PROCESS_TYPE_DECODE
-        with self._on_device() as said:
+        with self._transcript() as said:
             started_at = time.perf_counter()
             if status := llama_cpp.llama_process(self._handle, kind, self._batch.handle):
                 if status == _COMPUTE_FAILED and self._weights.gpu_layers:
@@ -199,6 +209,7 @@ class Context:
                 llama_cpp.llama_synchronize(self._handle)
             self.last_seconds = time.perf_counter() - started_at
             self.busy_seconds += self.last_seconds
+        self._check(said)
 
     def _logits(self, index: int) -> Logits:
         if not (address := _logits_address(self._handle, index)):
@@ -221,27 +232,39 @@ class Context:
         return int(llama_cpp.llama_memory_seq_pos_max(self._memory, sequence))
 
     def get_state(
-        self, sequence: int, *, partial: bool, then: NDArray[np.uint8] | None = None
+        self,
+        sequence: int,
+        *,
+        partial: bool,
+        then: NDArray[np.uint8] | None = None,
+        on_device: bool = False,
     ) -> NDArray[np.uint8]:
-        """`then` follows it in the same array, which spares a copy."""
-        flags = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
+        """`then` follows it in the same array, which spares a copy.
+
+        With `on_device` the tensors stay there, in place of the sequence's last such copy.
+        """
+        flags = _PARTIAL * partial | _ON_DEVICE * on_device
         size = llama_cpp.llama_state_seq_get_size_ext(self._handle, sequence, flags)
         blob = np.empty(size + (0 if then is None else len(then)), np.uint8)
         if then is not None:
             blob[size:] = then
         into = pointer_to(blob, ctypes.c_uint8)
-        with self._on_device() as said:
+        with self._transcript() as said:
             if not llama_cpp.llama_state_seq_get_data_ext(
                 self._handle, into, size, sequence, flags
             ):
                 raise EngineError(f"llama.cpp could not save state: {said.reason}")
+        self._check(said)
         return blob
 
-    def set_state(self, sequence: int, blob: NDArray[np.uint8], *, partial: bool) -> None:
-        flags = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
+    def set_state(
+        self, sequence: int, blob: NDArray[np.uint8], *, partial: bool, on_device: bool = False
+    ) -> None:
+        flags = _PARTIAL * partial | _ON_DEVICE * on_device
         data = pointer_to(blob, ctypes.c_uint8)
-        with self._on_device() as said:
+        with self._transcript() as said:
             if not llama_cpp.llama_state_seq_set_data_ext(
                 self._handle, data, len(blob), sequence, flags
             ):
                 raise EngineError(f"llama.cpp refused saved state: {said.reason}")
+        self._check(said)

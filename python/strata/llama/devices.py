@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from strata.errors import StartupError
 from strata.llama import ggml
-from strata.llama.log import transcript
+from strata.llama.log import Transcript
 from strata.settings import MIB, Settings
 from strata.system import machine
 
@@ -114,7 +114,7 @@ def _connect(server: str) -> None:
     if not (backend := ggml.backend_named(b"RPC")):
         raise StartupError("this build of llama.cpp has no --rpc: use `make run BACKEND=rpc`")
     address = ggml.backend_function(backend, b"ggml_backend_rpc_add_server")
-    with transcript(quiet=True) as said:
+    with Transcript(quiet=True) as said:
         remote = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(address)(server.encode())
     if not remote:
         raise StartupError(f"cannot use the RPC server {server}: {said.reason}")

@@ -12,7 +12,7 @@ from gguf import GGUFValueType
 
 from strata.errors import StartupError
 from strata.llama import ggml
-from strata.llama.log import transcript
+from strata.llama.log import Transcript
 from strata.system.stamps import stamp_of
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.\w+$)")
@@ -101,7 +101,7 @@ def _key(header: int, name: bytes, kind: GGUFValueType) -> int | None:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[int]:
-    with transcript(quiet=True) as said:
+    with Transcript(quiet=True) as said:
         header = ggml.open_header(os.fsencode(path), ggml.HeaderOptions(no_alloc=True))
     if not header:
         raise StartupError(f"cannot read {path}: {said.reason}")

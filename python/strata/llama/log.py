@@ -4,9 +4,7 @@ import ctypes
 import logging
 import re
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from typing import Self
 
 import llama_cpp
 
@@ -20,11 +18,20 @@ _MISLEADING = re.compile(
 )
 
 
-@dataclass
 class Transcript:
-    is_quiet: bool
-    lines: list[str] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)
+    """What llama.cpp logs on this thread. With `quiet`, only `--verbose` shows it."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self.is_quiet = quiet
+        self.lines: list[str] = []
+        self.errors: list[str] = []
+
+    def __enter__(self) -> Self:
+        _listener.transcript = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _listener.transcript = None
 
     @property
     def reason(self) -> str:
@@ -37,16 +44,6 @@ class _Listener(threading.local):
 
 
 _listener = _Listener()
-
-
-@contextmanager
-def transcript(*, quiet: bool = False) -> Iterator[Transcript]:
-    """What llama.cpp logs on this thread. With `quiet`, only `--verbose` shows it."""
-    _listener.transcript = taken = Transcript(quiet)
-    try:
-        yield taken
-    finally:
-        _listener.transcript = None
 
 
 def _on_log(ggml_level: int, text: bytes, _: object) -> None:

@@ -56,7 +56,7 @@ class Projector:
         limits = settings.image_min_tokens or -1, settings.image_max_tokens or -1
         params.image_min_tokens, params.image_max_tokens = limits
         model: Any = None if weights.is_dry_run else weights.handle
-        with log.transcript(quiet=weights.is_dry_run) as said:
+        with log.Transcript(quiet=weights.is_dry_run) as said:
             self._handle: Any = mtmd.mtmd_init_from_file(
                 os.fsencode(settings.mmproj), model, params
             )
@@ -103,7 +103,7 @@ class Projector:
 
     def _encode(self, chunk: Any) -> Embedded:
         cells = _size(chunk).cells
-        with self._encoding, log.transcript() as said:
+        with self._encoding, log.Transcript() as said:
             handle = self._open_handle()
             if mtmd.mtmd_encode_chunk(handle, chunk) or said.errors:
                 raise EngineError(f"llama.cpp could not encode an image: {said.reason}")
@@ -118,7 +118,7 @@ class Projector:
         chunks: Any = mtmd.mtmd_input_chunks_init()
         try:
             parts: Any = ctypes.pointer(ctypes.pointer(mtmd.mtmd_input_part(bitmap=bitmap)))
-            with self._cutting, log.transcript() as said:
+            with self._cutting, log.Transcript() as said:
                 if mtmd.mtmd_tokenize_from_parts(self._open_handle(), chunks, parts, 1, False):
                     raise EngineError(f"llama.cpp could not take an image: {said.reason}")
             count = mtmd.mtmd_input_chunks_size(chunks)

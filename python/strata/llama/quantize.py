@@ -12,7 +12,7 @@ from pathlib import Path
 import llama_cpp
 
 from strata.errors import StartupError
-from strata.llama.log import transcript
+from strata.llama.log import Transcript
 from strata.system.machine import available_cores
 
 
@@ -28,7 +28,7 @@ def _main(source: str, target: str, file_type: str) -> None:
     params = llama_cpp.llama_model_quantize_default_params()
     params.ftype, params.nthread = int(file_type), available_cores()
     paths = os.fsencode(source), os.fsencode(target)
-    with transcript(quiet=True) as said:
+    with Transcript(quiet=True) as said:
         if llama_cpp.llama_model_quantize(*paths, ctypes.pointer(params)):
             sys.exit(said.reason)
 

@@ -13,7 +13,7 @@ from strata.llama.amx import avoid_faulty_amx
 from strata.llama.binding import freer, load_model, metadata_overrides
 from strata.llama.devices import HOST, Gpu, all_gpus, chosen_gpus, named
 from strata.llama.files import read_header
-from strata.llama.log import transcript
+from strata.llama.log import Transcript
 from strata.settings import Settings
 
 EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
@@ -120,7 +120,7 @@ class Weights:
 
     def _adapter(self, path: Path) -> Any:
         """It is freed with the model."""
-        with transcript() as said:
+        with Transcript() as said:
             adapter = llama_cpp.llama_adapter_lora_init(self.handle, os.fsencode(path))
         if not adapter:
             raise StartupError(f"cannot load the adapter {path}: {said.reason}")

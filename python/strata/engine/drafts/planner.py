@@ -203,10 +203,10 @@ class DraftPlanner:
         ]
         if memory.replays_drafts:
             may_replay = [i for i, slot in enumerate(slots) if memory.may_replay(slot.sequence.id)]
-            if len(may_replay) > memory.shadows:
+            if len(may_replay) > memory.replay_count:
                 may_replay.sort(key=lambda i: -sum(offers[i].chances[offers[i].rollback_tokens :]))
             for index, offer in enumerate(offers):
-                if index not in may_replay[: memory.shadows]:
+                if index not in may_replay[: memory.replay_count]:
                     offer.most_tokens = min(offer.most_tokens, offer.rollback_tokens)
         return offers
 

@@ -50,6 +50,7 @@ def open_head(weights: Weights, settings: Settings, options: ContextOptions) -> 
                 extra_rows=0,
                 rollback_tokens=0,
                 shadows=0,
+                state_copies=0,
                 expert_cache_bytes=0,
             ),
         )

@@ -46,6 +46,12 @@ def is_quantised(cache_type: str) -> bool:
     return cache_type.startswith(("q", "iq"))
 
 
+def copies_on_device(weights: Weights, settings: Settings) -> bool:
+    """Whether a recurrent state is copied before a draft, which is cheap only on a local GPU."""
+    is_remote = any(gpu.backend == "RPC" for gpu in weights.gpus)
+    return weights.is_all_on_gpu and settings.kv_offload and not is_remote
+
+
 def context_options(weights: Weights, settings: Settings, context_tokens: int) -> ContextOptions:
     if context_tokens < MIN_CONTEXT_TOKENS:
         raise StartupError(f"--ctx-size must be at least {MIN_CONTEXT_TOKENS}")
@@ -62,6 +68,9 @@ def context_options(weights: Weights, settings: Settings, context_tokens: int) -
     rollback_tokens = head_tokens(settings) if is_recurrent else 0
     # Each shadow would keep all those earlier states too.
     shadows = is_recurrent * (1 if rollback_tokens else settings.parallel)
+    state_copies = 0
+    if shadows and copies_on_device(weights, settings):
+        shadows, state_copies = 0, settings.parallel
     sequences = settings.parallel + 1 + shadows
     cells = context_tokens + SEGMENT_TOKENS
     if cells >= 2**31:
@@ -80,6 +89,7 @@ def context_options(weights: Weights, settings: Settings, context_tokens: int) -
         extra_rows=draft_tokens,
         rollback_tokens=rollback_tokens,
         shadows=shadows,
+        state_copies=state_copies,
         flash_attention=flash_attention,
         cache_type_k=settings.cache_type_k,
         cache_type_v=settings.cache_type_v,

@@ -3,10 +3,13 @@
 Positions here are llama.cpp's, which after an image may be below a token's index.
 
 The context has one spare sequence, which is empty between calls. Segments pass through it, because
-llama.cpp saves and loads only whole sequences. With drafts, a recurrent state has shadows, each of
-which holds one as it was before the pass. A draft head's state follows the model's in all of this.
+llama.cpp saves and loads only whole sequences. A draft head's state follows the model's.
 
     | 0 .. sequences - 1 | spare | shadows |
+
+A recurrent state must be kept as it was before a pass with a draft. A shadow sequence does that
+without a copy, but the state then moves to another cell at each pass, and llama.cpp builds its
+graph anew. On a GPU that costs more than a copy within the device, so there one is made.
 """
 
 from collections.abc import Iterable, Sequence
@@ -37,8 +40,10 @@ class Memory:
         self.window_tokens = model.weights.window_tokens
         self.draft_tokens = context.options.extra_rows
         self.replays_drafts = self.draft_tokens > 0 and needs_shadows(model.weights)
-        self.shadows = context.options.shadows
-        self.sequences = self._spare = context.options.sequences - 1 - self.shadows
+        # How many replies of one pass can have a draft that needs a replay.
+        self.replay_count = context.options.shadows or context.options.state_copies
+        self.sequences = self._spare = context.options.sequences - 1 - context.options.shadows
+        self._copy_of: dict[int, Blob] = {}
         self._shadow_of: dict[int, int] = {}
         # llama.cpp applies a rollback in the next pass, and would not hand it on to a shadow.
         self._rolled_back: set[int] = set()
@@ -58,6 +63,11 @@ class Memory:
         self.token_bytes = 0
         if not whole:
             self._probe()
+        for sequence in range(context.options.state_copies):
+            # So that a device without room for the copies fails now.
+            context.decode([Span(sequence, 0, np.zeros(1, np.int32), wants_logits=True)])
+            context.get_state(sequence, partial=True, on_device=True)
+            context.remove(sequence)
         # A fork shares its prefix but needs a window of its own, and windows have a cache apart
         # which is no larger than the context.
         windows = self.window_tokens * context.options.sequences + context.options.batch_tokens
@@ -95,7 +105,8 @@ class Memory:
 
     def evaluate(self, spans: Sequence[Span]) -> list[Logits | None]:
         rows = self.context.decode(spans)
-        self._rolled_back.difference_update(span.sequence for span in spans)
+        if self._rolled_back:
+            self._rolled_back.difference_update(span.sequence for span in spans)
         if self.head:
             self.head.note(spans, self.context.hidden_rows(0, sum(len(s.tokens) for s in spans)))
         return rows
@@ -176,22 +187,29 @@ class Memory:
                 self.head.restore(sequence, 0, None, of_head)
 
     def rollback_room(self, pending_tokens: int) -> int:
-        """How long a draft after so many tokens can be, and need no shadow."""
+        """How long a draft after so many tokens can be, and need no replay."""
         return max(self.context.rollback_tokens + 1 - pending_tokens, 0)
 
     def may_replay(self, sequence: int) -> bool:
-        return sequence not in self._rolled_back
+        return bool(self.context.options.state_copies) or sequence not in self._rolled_back
 
     def before_draft(self, sequence: int, pass_tokens: int) -> None:
         """Before a pass with a draft. `after_draft` must follow."""
-        if self.replays_drafts and pass_tokens > self.context.rollback_tokens + 1:
+        if not self.replays_drafts or pass_tokens <= self.context.rollback_tokens + 1:
+            return
+        if self.context.options.state_copies:
+            self._copy_of[sequence] = self.context.get_state(sequence, partial=True, on_device=True)
+        else:
             self._shadow_of[sequence] = shadow = self._spare + 1 + len(self._shadow_of)
             # An empty range shares the recurrent state alone, which the pass then copies.
             self.context.share(sequence, shadow, 0, 0)
 
     def take_back(self, sequence: int, start: int, wanted: int) -> int:
         """Undo a pass that began at `start`, as far back as `wanted`. Gives where it now ends."""
-        if sequence in self._shadow_of:
+        if sequence in self._copy_of:
+            self.context.set_state(sequence, self._copy_of[sequence], partial=True, on_device=True)
+            self._remove(sequence, wanted := start)
+        elif sequence in self._shadow_of:
             self._truncate(sequence, 0 if self.kind is MemoryKind.RECURRENT else start)
             self.context.share(self._shadow_of[sequence], sequence, 0, 0)
             wanted = start
@@ -203,6 +221,7 @@ class Memory:
         return wanted
 
     def after_draft(self, sequence: int) -> None:
+        self._copy_of.pop(sequence, None)
         if sequence in self._shadow_of:
             self.context.remove(self._shadow_of.pop(sequence))
 
