@@ -29,23 +29,27 @@ class AssistantTurn:
     texts: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
-    # Signatures and item ids, whoever made them.
-    marks: list[str | None] = field(default_factory=list)
+    turn_ids: list[str] = field(default_factory=list)
     cites_reasoning: bool = False
 
     def add_reasoning(self, text: str, *marks: str | None) -> None:
         self.reasoning.append(text)
-        self.marks += marks
-        self.cites_reasoning |= any(map(turn_id_in, marks))
+        for mark in marks:
+            self.cites_reasoning |= self.add_mark(mark)
+
+    def add_mark(self, mark: str | None) -> bool:
+        """Take a signature or an item's id, and say whether this server made it."""
+        if turn_id := turn_id_in(mark):
+            self.turn_ids.append(turn_id)
+        return bool(turn_id)
 
     def message(self) -> Message:
-        turn_ids = dict.fromkeys(filter(None, map(turn_id_in, self.marks))) if self.marks else ()
         return Message(
             "assistant",
             "".join(self.texts),
             "".join(self.reasoning),
             tuple(self.calls),
-            tuple(turn_ids),
+            tuple(dict.fromkeys(self.turn_ids)),
             source=self.source,
             cites_reasoning=self.cites_reasoning,
         )

@@ -95,7 +95,7 @@ class PartReader:
         """A reply's parts are pieces of one text."""
         if content is None or isinstance(content, str):
             return content or ""
-        return "".join(self._text(part, may_be_image=False) for part in content)
+        return "".join([self._text(part, may_be_image=False) for part in content])
 
     def note(self, kind: str, why: str | None = None) -> str:
         """What stands in for something that the model cannot take."""

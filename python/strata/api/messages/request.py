@@ -96,7 +96,8 @@ def _add_turns(builder: ConversationBuilder, turns: list[Turn], setup: Setup) ->
             setup.effort = turn.output_config.effort
         others = _add_results_and_changes(builder, blocks, setup, source)
         is_fleeting = turn.clear_at == "next_user_message"
-        text = "" if is_fleeting and index < last_user else _text(builder, others)
+        is_cleared = is_fleeting and index < last_user
+        text = _text(builder, others) if others and not is_cleared else ""
         if text or (turn.role != "system" and len(others) == len(blocks)):
             if is_fleeting:
                 fleeting.add(len(builder.messages))

@@ -136,11 +136,12 @@ def _is_assistants(item: Item) -> bool:
 
 
 def _extend(builder: ConversationBuilder, turn: AssistantTurn, item: Item) -> None:
-    turn.marks.append(item.id)
     if item.kind == "reasoning":
         text = builder.parts.assistant_text(item.content or item.summary)
         turn.add_reasoning(text, item.id, item.encrypted_content)
-    elif item.kind == "message":
+        return
+    turn.add_mark(item.id)
+    if item.kind == "message":
         turn.texts.append(builder.parts.assistant_text(item.content))
     else:
         turn.calls.append(past_call(item))
@@ -153,8 +154,9 @@ def _setup(body: ResponsesBody, items: list[Item], earlier: StoredChain, kept: S
     early, late, updates = [*kept.early_tools], [*kept.late_tools], [*kept.updates]
     is_late = bool(earlier.messages)
     for item in items:
-        is_late |= _is_assistants(item)
-        (late if is_late else early).extend(item.listed_tools)
+        is_late = is_late or _is_assistants(item)
+        if isinstance(item.tools, list):
+            (late if is_late else early).extend(item.tools)
         if item.type == "configuration_update":
             updates.append(item)
     return Setup(

@@ -144,8 +144,8 @@ def past_call(item: Item) -> ToolCall:
 
 
 def result_text(builder: ConversationBuilder, toolbox: Toolbox, item: Item) -> str:
-    if item.tools is not None:
-        return toolbox.reveal(item.listed_tools) or "No tools were found."
+    if isinstance(item.tools, list):
+        return toolbox.reveal(item.tools) or "No tools were found."
     if isinstance(item.output, dict):
         return json_text(item.output)
     if isinstance(item.output, list):

@@ -53,10 +53,6 @@ class Item(Struct, gc=False, omit_defaults=True):
             raise ValueError(f"an item of the type {self.type!r:.60} cannot stand here")
 
     @property
-    def listed_tools(self) -> "list[WireTool]":
-        return self.tools if isinstance(self.tools, list) else []
-
-    @property
     def kind(self) -> str:
         """The type, or else the one that the other fields imply."""
         if self.type:
