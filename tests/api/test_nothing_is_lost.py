@@ -98,6 +98,12 @@ def test_an_image_that_is_sent_as_a_file_is_seen(protocol):
     assert len(parse(protocol, body(protocol, [part]), sees_images=True).prompt.images) == 1
 
 
+@pytest.mark.parametrize("start", [b"BM6\0", b"II*\0", b"MM\0*", b"GIF89a"])
+def test_bare_base64_is_an_image(start):
+    part = {"type": "image_url", "image_url": base64.b64encode(start).decode()}
+    assert len(parse("chat", body("chat", [part]), sees_images=True).prompt.images) == 1
+
+
 @pytest.mark.parametrize(
     ("part", "text"),
     [

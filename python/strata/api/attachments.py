@@ -6,6 +6,8 @@ import re
 from urllib.parse import unquote_to_bytes
 
 _STANDARD_ALPHABET = str.maketrans("-_", "+/", " \t\r\n")
+# How base64 starts for a PNG, JPEG, WebP, GIF, BMP, and a TIFF in either byte order.
+_BARE_IMAGES = ("iVBOR", "/9j/", "UklGR", "R0lGOD", "Qk", "SUkq", "TU0A")
 # Not any name: some of Python's codecs are no character sets, and take quadratic time.
 _CHARSET = re.compile(
     r'charset="?((?:utf-?[138]|iso|windows|cp|latin|shift|euc|gb|big5|koi8)[\w-]{0,12})'
@@ -25,8 +27,7 @@ def base64_in(url: str) -> str | None:
     if is_data_url(url):
         head, _, data = url.partition(",")
         return data if head.lower().endswith("base64") else None
-    # Bare base64, of a PNG, JPEG, WebP or GIF.
-    return url if url.startswith(("iVBOR", "/9j/", "UklGR", "R0lGOD")) else None
+    return url if url.startswith(_BARE_IMAGES) else None
 
 
 def in_one_spelling(data: str) -> str:
