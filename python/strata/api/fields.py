@@ -16,8 +16,7 @@ from strata.api.limits import (
     check_schema,
 )
 from strata.api.table import COMMON, Table
-from strata.api.thinking import Budget as Budget
-from strata.api.thinking import ThinkingFields, first_given
+from strata.api.thinking import Budget, ThinkingFields, first_given
 from strata.errors import InvalidRequestError
 from strata.request import Conversation, JsonOutput, RawPrompt, Request, Sampling, Scope
 

@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 from msgspec import Struct
 
 from strata.api.constraints import OutputFormat
-from strata.api.fields import Budget, CommonFields
+from strata.api.fields import CommonFields
 from strata.api.parts import Content, Part
 from strata.api.table import RESPONSES, Table
-from strata.api.thinking import Reasoning
+from strata.api.thinking import Budget, Reasoning
 
 # A header, and a key of `client_metadata`.
 CODEX_METADATA = "x-codex-turn-metadata"

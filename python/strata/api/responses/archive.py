@@ -1,3 +1,0 @@
-from strata.api.archive import Archive
-
-__all__ = ["Archive"]
