@@ -144,16 +144,11 @@ def test_tools_may_come_in_any_order(agent):
 
 def test_a_new_conversation_has_its_own_order_of_properties(agent):
     def judge(*keys):
-        """Nested, since a grammar takes the arguments themselves in any order."""
-        properties = {key: {"enum": ["x"]} for key in keys}
-        ruling = {"type": "object", "properties": properties, "required": sorted(keys)}
-        schema = {"properties": {"ruling": ruling | {"additionalProperties": False}}}
-        return [
-            {"name": "judge", "description": "", "parameters": schema | {"required": ["ruling"]}}
-        ]
+        schema = {"properties": {key: {"enum": ["x"]} for key in keys}, "required": sorted(keys)}
+        return [{"name": "judge", "description": "", "parameters": schema}]
 
     def written(answer):
-        return list(json.loads(answer.turn.calls[0].arguments)["ruling"])
+        return list(json.loads(answer.turn.calls[0].arguments))
 
     chats = []
     for keys in (["verdict", "reason"], ["reason", "verdict"]):
