@@ -115,6 +115,15 @@ class JsonOutput(Struct, frozen=True):
     description: str = ""
 
 
+class Omission(Struct, frozen=True):
+    """Something that the client sent, and that had no part in the reply."""
+
+    kind: Literal["tool", "field", "file", "image", "audio", "video", "text", "reasoning"]
+    # Of the tool's type, the field or the file; else the type of the part.
+    name: str
+    reason: str
+
+
 class Scope(Struct, frozen=True):
     """Whose request it is. Nothing cached, recorded or listed crosses from one scope to another."""
 
@@ -150,3 +159,4 @@ class Request(Struct, frozen=True):
     save_state: bool = True
     # What the ids of this reply's calls start with.
     call_id_prefix: str = "call_"
+    omitted: tuple[Omission, ...] = ()
