@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -25,7 +26,9 @@ ARGUMENTS = {
     "opencode": ["run"],
     "pi": ["-p"],
 }
-OFFLINE = {
+VARIABLES = {
+    # Where it is noon. The agents' system texts have the date, so midnight is a real edit.
+    "TZ": f"Etc/GMT{time.gmtime().tm_hour - 12:+d}",
     "PI_OFFLINE": "1",
     **{
         f"OPENCODE_DISABLE_{feature}": "1"
@@ -58,7 +61,7 @@ class Agent:
 
         project = Path(self.home, "project")
         project.mkdir(parents=True, exist_ok=True)
-        environment = {"HOME": self.home, "PATH": f"{self.node_folder}:/usr/bin:/bin", **OFFLINE}
+        environment = {"HOME": self.home, "PATH": f"{self.node_folder}:/usr/bin:/bin", **VARIABLES}
         return subprocess.Popen(
             command,
             cwd=project,
