@@ -74,8 +74,12 @@ def test_heartbeats_hold_an_impatient_client_through_a_slow_prefill(client, tmp_
 @pytest.mark.parametrize("client", SHELLS)
 def test_a_sigterm_in_mid_call_is_retried_after_the_restart(client, tmp_path):
     models = model(client), model(client, call_tokens=60)
-    rounds = rounds_of(isolated(session.restart, client, tmp_path, *models), 1)
-    assert "1170\nmarker" in rounds[1]["results"][0]
+    requests = isolated(session.restart, client, tmp_path, *models)
+    retry, (*cut_off, result) = (entry["results"] for entry in requests if entry["has_tools"])
+    assert retry == []
+    # opencode keeps the call that was cut off in its history, without running it.
+    assert cut_off == (["Tool execution aborted"] if client == "opencode" else [])
+    assert "1170\nmarker" in result
 
 
 @pytest.mark.parametrize("client", SHELLS)
