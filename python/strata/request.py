@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 Role = Literal["system", "user", "assistant", "tool"]
+OmissionKind = Literal["tool", "field", "file", "image", "audio", "video", "text", "reasoning"]
 
 
 class Tool(Struct, frozen=True):
@@ -38,6 +39,8 @@ class Message(Struct, frozen=True, gc=False):
     source: str = ""
     # The client pointed to this turn's reasoning: by its signature or id, or by a stored reply.
     cites_reasoning: bool = False
+    # `reasoning` is only a summary, whose words may differ without being an edit.
+    is_summarised: bool = False
 
 
 class Conversation(Struct, frozen=True):
@@ -51,6 +54,8 @@ class Conversation(Struct, frozen=True):
     template_options: dict[str, Any] = {}
     # Text that the reply goes on from. The reply's events leave it out.
     prefill: str = ""
+    # The reasoning before that text. With no text, the reply goes on from this.
+    prefill_reasoning: str = ""
     # A compaction request: it lists no tools, but its history keeps those it was made under.
     inherits_tools: bool = False
     # In base64, by the digests that their marks in the messages have. See `images/ids.py`.
@@ -118,7 +123,7 @@ class JsonOutput(Struct, frozen=True):
 class Omission(Struct, frozen=True):
     """Something that the client sent, and that had no part in the reply."""
 
-    kind: Literal["tool", "field", "file", "image", "audio", "video", "text", "reasoning"]
+    kind: OmissionKind
     # Of the tool's type, the field or the file; else the type of the part.
     name: str
     reason: str

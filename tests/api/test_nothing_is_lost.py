@@ -4,6 +4,7 @@ import base64
 
 import pytest
 
+from strata.api.limits import MAX_OMISSIONS
 from strata.errors import InvalidRequestError
 from strata.request import Sampling, ToolChoice
 from tests.api.wire import PATHS, SCHEMA, TOOLS, body, parse
@@ -90,6 +91,53 @@ def file_part(protocol, data, media_type="text/plain"):
 )
 def test_a_file_is_shown_under_its_name(protocol, data, media_type, text):
     assert text_of(protocol, file_part(protocol, data, media_type)) == f"[file: a.txt]\n{text}"
+
+
+def omitted(protocol, request):
+    return [(omission.kind, omission.name) for omission in parse(protocol, request).omitted]
+
+
+@each_protocol
+def test_what_a_note_stands_in_for_is_named(protocol, caplog):
+    parts = [
+        file_part(protocol, b"%PDF-1.4"),
+        {"type": "input_file", "file_url": "https://example.invalid/b.txt"},
+        {"type": "input_audio"},
+        {"type": "image_url", "image_url": "https://example.invalid/c.png", "text": ""},
+        {"type": "memo", "blob": "QUJD" * 500},
+    ]
+    assert sorted(omitted(protocol, body(protocol, parts * 2))) == [
+        ("audio", "input_audio"),
+        ("file", "a.txt"),
+        ("file", "input_file"),
+        ("file", "memo"),
+        ("image", "image_url"),
+    ]
+    assert "not a text file" in caplog.text and "a.txt" not in caplog.text
+
+
+def test_only_the_newest_omissions_are_named():
+    parts = [{"type": "input_file", "filename": f"{n}.pdf"} for n in range(MAX_OMISSIONS + 1)]
+    names = [name for _, name in omitted("responses", body("responses", parts))]
+    assert names == [part["filename"] for part in parts[1:]]
+
+
+def test_reasoning_that_the_model_does_not_get_is_named():
+    foreign = {"type": "reasoning", "encrypted_content": "gAAAAABo"}
+    assert omitted("responses", {"input": [foreign]}) == [("reasoning", "encrypted_content")]
+    redacted = {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}]}
+    assert omitted("messages", {"messages": [redacted]}) == [("reasoning", "redacted_thinking")]
+
+
+def test_a_custom_tools_grammar_is_named():
+    tool = {"type": "custom", "name": "f", "format": {"type": "grammar", "definition": "a+"}}
+    assert omitted("responses", body("responses", tools=[tool])) == [("field", "tools.format")]
+
+
+def test_a_text_beside_an_image_does_not_hide_it():
+    part = {"type": "image_url", "image_url": "data:image/png;base64,AA", "text": "A cat"}
+    prompt = parse("chat", body("chat", [part]), sees_images=True).prompt
+    assert len(prompt.images) == 1 and prompt.messages[0].text.startswith("A cat")
 
 
 @each_protocol

@@ -17,7 +17,7 @@ from strata.api.messages.wire import MessagesBody
 from strata.api.responses.wire import ResponsesBody
 from strata.api.table import ENTRY, ROWS, Table
 from strata.errors import InvalidRequestError
-from tests.api.wire import PATHS, body, parse
+from tests.api.wire import PATHS, TOOLS, body, parse
 from tests.support.assets import ROOT, llama_cpp_source
 
 BODIES = {
@@ -140,6 +140,31 @@ def test_what_the_table_refuses_is_refused_by_name(protocol):
         field = re.split("!?=", name)[0]
         assert refusal.value.param == field
         assert str(refusal.value).startswith(field) and str(refusal.value).endswith(row.why)
+
+
+@pytest.mark.parametrize("protocol", PATHS)
+def test_each_field_that_the_table_drops_is_named(protocol):
+    names = [n for row in ROWS if row.treatment == "dropped" for n in row.names(protocol)]
+    fields = [name.partition("!=")[0] for name in names if ".type=" not in name]
+    assert len(fields) > 8
+    for field in [*fields, "unheard_of"]:
+        key, _, inner = field.partition(".")
+        entry = {inner: "x"}
+        given = {
+            "content": body(protocol, [{"type": "image"} | entry]),
+            "image_url": body(protocol, [{"type": "image_url", "image_url": entry}]),
+            "messages": body(protocol, messages=[{"role": "user"} | entry]),
+            "input": body(protocol, input=[{"type": "shell_call_output"} | entry]),
+            "tools": body(protocol, tools=[TOOLS[protocol][0] | entry]),
+        }.get(key) or body(protocol, **{key: entry if inner else {}})
+        assert [o.name for o in parse(protocol, given).omitted if o.kind == "field"] == [field]
+
+
+def test_what_changes_nothing_is_not_named():
+    image = {"type": "input_image", "image_url": "data:image/png;base64,AA", "detail": "auto"}
+    idle = {"truncation": "disabled", "context_management": [], "unheard_of": None, "user": "me"}
+    given = body("responses", [image], **idle, **{"speculative.n_max": 3})
+    assert parse("responses", given, sees_images=True).omitted == ()
 
 
 def test_a_refused_field_passes_with_its_default():

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
-from strata.events import Finished, Miss, Report, Timings
+from strata.events import Finished, Miss, Report, Timings, Unenforced
 from strata.monitor import Monitor
 from strata.monitor.console import ERASE_LINE, ConsoleHandler, printable
 from strata.monitor.requests import KEPT_PER_SCOPE, KEPT_SALTS_PER_KEY
@@ -123,6 +124,16 @@ def test_a_cancelled_read_keeps_its_position():
     monitor.cancelled("a")
     (view,) = monitor.requests(Scope())
     assert (view.state, view.stop_reason, view.position) == ("finished", "cancelled", 4000)
+
+
+def test_a_deleted_turn_keeps_no_name_from_its_schemas():
+    monitor = Monitor()
+    report = replace(REPORT, unenforced=(Unenforced("swordfish", "/properties/a", "no"),))
+    monitor.queued("a", Scope(), "chat", REPORT.prompt_tokens)
+    monitor.finished("a", replace(FINISHED, report=report), [])
+    assert "swordfish" in repr(monitor.requests(Scope()))
+    monitor.forget("", "a")
+    assert "swordfish" not in repr(monitor.requests(Scope()))
 
 
 def test_lists_are_separate_and_bounded():

@@ -5,7 +5,6 @@ import gzip
 import re
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
 from io import BytesIO
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from litestar.exceptions import HTTPException
 
 from strata.api.fields import CommonFields
 from strata.api.limits import body_limit, check_structure
+from strata.api.omissions import Omissions
 from strata.api.respond import Http, sees_images
 from strata.api.unread import make_readable
 from strata.errors import InvalidRequestError
@@ -62,13 +62,19 @@ def decode(raw: bytes, kind: type[Body]) -> Body:
 def _decoded(raw: bytes, kind: type[Body]) -> Body:
     if not issubclass(kind, CommonFields):
         return msgspec.json.decode(raw, type=kind)
-    kind.table.admit_fields(msgspec.json.decode(raw, type=dict[str, msgspec.Raw]))
-    # Untyped values cost several times as much, so only a body that needs it becomes them.
-    with suppress(msgspec.ValidationError):
-        return msgspec.json.decode(raw, type=kind)
-    untyped = msgspec.json.decode(raw)
-    make_readable(untyped, kind.table)
-    return msgspec.json.decode(msgspec.json.encode(untyped), type=kind)
+    dropped = kind.table.admit_fields(msgspec.json.decode(raw, type=dict[str, msgspec.Raw]))
+    omissions = Omissions(kind.table)
+    for field, reason in dropped.items():
+        omissions.add("field", field, reason)
+    try:
+        body = msgspec.json.decode(raw, type=kind)
+    except msgspec.ValidationError:
+        # Untyped values cost several times as much, so only a body that needs it becomes them.
+        untyped = msgspec.json.decode(raw)
+        make_readable(untyped, omissions)
+        body = msgspec.json.decode(msgspec.json.encode(untyped), type=kind)
+    body.omissions = omissions
+    return body
 
 
 def _unpacked(packed: bytes, encoding: str, limit_bytes: int) -> bytes:

@@ -31,6 +31,7 @@ class AssistantTurn:
     calls: list[ToolCall] = field(default_factory=list)
     turn_ids: list[str] = field(default_factory=list)
     cites_reasoning: bool = False
+    is_summarised: bool = False
 
     def add_reasoning(self, text: str, *marks: str | None) -> None:
         self.reasoning.append(text)
@@ -52,19 +53,22 @@ class AssistantTurn:
             tuple(dict.fromkeys(self.turn_ids)),
             source=self.source,
             cites_reasoning=self.cites_reasoning,
+            is_summarised=self.is_summarised,
         )
 
 
 class ConversationBuilder:
-    def __init__(self, sees_images: bool = False) -> None:
+    def __init__(self, fields: CommonFields, sees_images: bool = False) -> None:
+        self._fields, self.omissions = fields, fields.omissions
         self.messages: list[Message] = []
-        self.parts = PartReader(sees_images)
-        self.tools = ToolSet()
+        self.parts = PartReader(self.omissions, sees_images)
+        self.tools = ToolSet(self.omissions)
+        self._prefill = Message("assistant")
 
     def go_on_from(self, earlier: StoredChain) -> None:
         """Stored messages, which a server with a projector may have stored."""
         if earlier.images and not self.parts.sees_images:
-            note = f"\n\n{self.parts.note('image')}\n\n"
+            note = f"\n\n{self.parts.note('image', 'image')}\n\n"
             self.messages += (replace(m, text=MARK.sub(note, m.text)) for m in earlier.messages)
         else:
             self.parts.images |= earlier.images
@@ -82,24 +86,15 @@ class ConversationBuilder:
             Message("tool", text, call_id=call_id, is_error=is_error, source=source)
         )
 
-    def take_prefill(self) -> str:
-        """Remove a final assistant message without calls: the reply goes on from its text."""
+    def take_prefill(self) -> None:
+        """Remove a final assistant message without calls: the reply goes on from it."""
         if self.messages and self.messages[-1].role == "assistant" and not self.messages[-1].calls:
-            return self.messages.pop().text
-        return ""
+            self._prefill = self.messages.pop()
 
-    def conversation(
-        self,
-        fields: CommonFields,
-        effort: Any = None,
-        prefill: str = "",
-        *,
-        thinks_unasked: bool = True,
-    ) -> Conversation:
+    def conversation(self, effort: Any = None, *, thinks_unasked: bool = True) -> Conversation:
         """`effort` is from a place of the protocol's own."""
         check_arguments([call.arguments for message in self.messages for call in message.calls])
-        self.parts.warn()
-        self.tools.warn()
+        fields = self._fields
         thinking, level = fields.switch_and_effort(effort)
         is_implied = False
         if thinking is None and not thinks_unasked:
@@ -113,7 +108,8 @@ class ConversationBuilder:
             thinking_is_implied=is_implied,
             effort=level,
             template_options=fields.chat_template_kwargs or {},
-            prefill=prefill,
+            prefill=self._prefill.text,
+            prefill_reasoning=self._prefill.reasoning,
             images=self.parts.images,
         )
 

@@ -1,6 +1,7 @@
 """The fields that every route accepts: sampling, and Strata's extensions."""
 
 import math
+from functools import cached_property
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
@@ -15,6 +16,7 @@ from strata.api.limits import (
     check_count,
     check_schema,
 )
+from strata.api.omissions import Omissions
 from strata.api.table import COMMON, Table
 from strata.api.thinking import Budget, ThinkingFields, first_given
 from strata.errors import InvalidRequestError
@@ -31,7 +33,7 @@ Bias = Real | bool
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
-class CommonFields(ThinkingFields, kw_only=True):
+class CommonFields(ThinkingFields, kw_only=True, dict=True):
     table: ClassVar[Table] = COMMON
 
     model: str | None = None
@@ -78,6 +80,10 @@ class CommonFields(ThinkingFields, kw_only=True):
     strata_checkpoint: bool | None = None
     return_token_ids: bool | None = None
 
+    @cached_property
+    def omissions(self) -> Omissions:
+        return Omissions(self.table)
+
     def request(
         self,
         prompt: Conversation | RawPrompt,
@@ -114,6 +120,7 @@ class CommonFields(ThinkingFields, kw_only=True):
             reasoning_budget_tokens=self.budget_tokens,
             reasoning_budget_message=self.reasoning_budget_message,
             save_state=self.strata_checkpoint is not False,
+            omitted=self.omissions.logged(),
         )
 
     def _sampling(self) -> Sampling:

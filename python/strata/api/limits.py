@@ -29,6 +29,8 @@ MAX_WRAP_UP_CHARACTERS = 1024
 MAX_TOKENIZE_CHARACTERS = 2_000_000
 MAX_DETOKENIZE_TOKENS = 250_000
 MAX_TOP_LOGPROBS = 20
+# Those that a reply names.
+MAX_OMISSIONS = 64
 
 
 def body_limit(sees_images: bool) -> int:

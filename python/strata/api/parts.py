@@ -1,6 +1,5 @@
 """The parts of a message's content, in any protocol's spelling, and the text that they become."""
 
-import logging
 import re
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -9,14 +8,15 @@ from msgspec import UNSET, Struct, UnsetType
 
 from strata.api.attachments import NotTextError, base64_in, in_one_spelling, is_data_url, text_in
 from strata.api.limits import MAX_IMAGES
+from strata.api.omissions import Omissions
 from strata.api.table import COMMON
 from strata.errors import InvalidRequestError
 from strata.images.ids import MARK, digest_of, mark_of
-
-logger = logging.getLogger(__name__)
+from strata.request import OmissionKind
 
 _IMAGES = ("image", "image_url", "input_image")
 _FILES = ("document", "file", "input_file", "container_upload")
+_RECORDINGS = ("input_audio", "audio", "input_video", "video")
 # How OpenAI's ciphertext starts. For any other server, Codex puts plain text in its place.
 _CIPHERTEXT = "gAAAAA"
 # llama-server puts nothing between an image and the text beside it.
@@ -53,11 +53,23 @@ class Part(Struct, kw_only=True, gc=False, omit_defaults=True):
     source: Source | str | None = None
     title: str | None = None
     context: str | None = None
+    # Only to be named as dropped.
+    detail: Any = None
+    transformations: Any = None
+    citations: Any = None
 
     def __post_init__(self) -> None:
         # The body is then read again, by way of `unread.py`.
         if self.type not in self.types:
             raise ValueError(f"a part of the type {self.type!r:.60} cannot stand here")
+
+    @property
+    def file_name(self) -> str | None:
+        return self.title or (self.file or self).filename
+
+    @property
+    def name_or_type(self) -> str:
+        return self.file_name or self.type
 
     @property
     def data(self) -> str | None:
@@ -79,11 +91,11 @@ Content = str | list[Part | str] | None
 class PartReader:
     """For one request. An image becomes a mark in the text, and is kept under its digest."""
 
-    def __init__(self, sees_images: bool) -> None:
+    def __init__(self, omissions: Omissions, sees_images: bool) -> None:
+        self._omissions = omissions
         self.sees_images = sees_images
         self.images: dict[str, str] = {}
         self.image_count = 0
-        self._omitted: set[str] = set()
 
     def text(self, content: str | Iterable[Part | str] | None) -> str:
         if content is None or isinstance(content, str):
@@ -97,35 +109,37 @@ class PartReader:
             return content or ""
         return "".join([self._text(part, may_be_image=False) for part in content])
 
-    def note(self, kind: str, why: str | None = None) -> str:
+    def note(self, kind: OmissionKind, name: str, why: str | None = None) -> str:
         """What stands in for something that the model cannot take."""
         why = why or f"this model reads text {'and images ' if self.sees_images else ''}only"
-        self._omitted.add(f"{kind} ({why})")
+        self._omissions.add(kind, name, why)
         return f"[{kind} omitted: {why}]"
-
-    def warn(self) -> None:
-        if self._omitted:
-            logger.warning("a note stands in for each of %r", sorted(self._omitted)[:10])
 
     def _text(self, part: Part | str, *, may_be_image: bool) -> str:
         if isinstance(part, str):
             return part
+        if part.type in _IMAGES or part.type in _FILES or part.type.startswith(_RECORDINGS):
+            # Clients with one struct for all parts send an empty text beside an attachment.
+            return "\n\n".join(filter(None, (part.text or "", self._attached(part, may_be_image))))
         if isinstance(part.text, str):
             return part.text
-        if part.type in _IMAGES:
-            return self._image(part.data if may_be_image else None)
-        if part.type in _FILES:
-            name = part.title or (part.file or part).filename
-            return titled("file", name, part.context, self._file(part, may_be_image))
-        if medium := re.search("audio|video", part.type):
-            return self.note(medium[0])
         if (part.encrypted_content or "").startswith(_CIPHERTEXT):
-            return self.note("text", "another server encrypted it")
+            return self.note("text", part.type, "another server encrypted it")
         text = part.refusal or part.encrypted_content
         if text or part.text is None or part.type in ("refusal", "encrypted_content"):
             return text or ""
         fault = "has no text" if part.type.endswith("text") else "cannot stand in this message"
         raise InvalidRequestError(f"a part of the type {part.type!r} {fault}")
+
+    def _attached(self, part: Part, may_be_image: bool) -> str:
+        if part.type.startswith(_RECORDINGS):
+            return self.note("audio" if "audio" in part.type else "video", part.name_or_type)
+        self._omissions.add_fields("content", part)
+        if isinstance(part.image_url, dict):
+            self._omissions.add_field("image_url.detail", part.image_url.get("detail"))
+        if part.type in _IMAGES:
+            return self._image(part, may_be_image)
+        return titled("file", part.file_name, part.context, self._file(part, may_be_image))
 
     def _file(self, part: Part, may_be_image: bool) -> str:
         match part.source:
@@ -134,19 +148,22 @@ class PartReader:
             case Source(type="content", content=content):
                 return self.text(content) if may_be_image else self.assistant_text(content)
         if (data := part.data) is None:
-            return self.note("file", "it is only named, and its data is not in the request")
+            return self.note(
+                "file", part.name_or_type, "it is only named, and its data is not in the request"
+            )
         try:
             return text_in(data)
         except NotTextError as error:
             if data.startswith("data:image/") or (base64_in(data) and not is_data_url(data)):
-                return self._image(data if may_be_image else None)
-            return self.note("file", str(error))
+                return self._image(part, may_be_image)
+            return self.note("file", part.name_or_type, str(error))
 
-    def _image(self, file: str | None) -> str:
+    def _image(self, part: Part, may_be_image: bool) -> str:
         if not self.sees_images:
-            return self.note("image")
-        if not (data := file and base64_in(file)):
-            return self.note("image", "it must be base64, in a user message or a tool result")
+            return self.note("image", part.name_or_type)
+        if not (data := may_be_image and base64_in(part.data or "")):
+            why = "it must be base64, in a user message or a tool result"
+            return self.note("image", part.name_or_type, why)
         self.image_count += 1
         if self.image_count > MAX_IMAGES:
             raise InvalidRequestError(f"there are more images than the limit of {MAX_IMAGES}")

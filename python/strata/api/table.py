@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
+from strata.api.limits import MAX_OMISSIONS
 from strata.errors import InvalidRequestError
 
 Treatment = Literal["read", "shown", "noted", "dropped", "ignored", "refused"]
@@ -42,7 +43,7 @@ class Table:
 
     def __init__(self, protocol: str) -> None:
         self.rows: dict[str, Row] = {}
-        # The values with which a field is not refused.
+        # The values with which a field is neither refused nor dropped.
         self._defaults: dict[str, set[str]] = {}
         for row in ROWS:
             for name in row.names(protocol):
@@ -51,8 +52,8 @@ class Table:
                 if default:
                     self._defaults.setdefault(field, set()).add(default)
         self._patterns = [name for name in self.rows if "*" in name]
-        refused = (name.partition("=")[0] for name in self._names("refused"))
-        self._checked = [f for f in dict.fromkeys(refused) if f.partition(".")[0] not in _LISTS]
+        fields = (name.partition("=")[0] for name in self._names("refused", "dropped"))
+        self._checked = [f for f in dict.fromkeys(fields) if f.partition(".")[0] not in _LISTS]
 
     def row(self, name: str) -> Row | None:
         matches = (self.rows[pattern] for pattern in self._patterns if fnmatchcase(name, pattern))
@@ -63,27 +64,44 @@ class Table:
         start, names = f"{key}.type=", self._names("read", "noted")
         return frozenset(name.removeprefix(start) for name in names if name.startswith(start))
 
-    def admit(self, field: str, value: str) -> Treatment | None:
-        """Refuse this value, or say what to do with it. None if the table lacks it."""
+    def admit(self, field: str, value: str) -> Row | None:
+        """Refuse this value, or give its row. None if the table lacks it."""
         row = self.row(f"{field}={value}")
         if row and row.treatment == "refused":
             raise _refusal(f"{field} {value!r:.60}", field, row)
-        return row.treatment if row else None
+        return row
 
-    def admit_fields(self, body: Mapping[str, Raw]) -> None:
+    def admit_fields(self, body: Mapping[str, Raw]) -> dict[str, str]:
+        """Refuse one of a body's fields, or give those that are dropped, each with the reason."""
+        unlisted = [f for f in body if f not in self.rows and bytes(body[f]) != b"null"]
+        dropped = {
+            f: "Strata does not know it" for f in unlisted[:MAX_OMISSIONS] if not self.row(f)
+        }
         for field in self._checked:
             if (value := _value_of(field, body)) is None:
                 continue
-            entries = [_spelled(entry) for entry in (value if isinstance(value, list) else [value])]
             row = self.rows.get(field)
-            if row is None or row.treatment != "refused":
-                for entry in set(entries):
+            if reason := self.why_dropped(field, value):
+                dropped[field] = reason
+            elif row is None or row.treatment != "refused":
+                for entry in set(_entries(value)):
                     self.admit(field, entry)
-            elif field in self._defaults:
-                if ";".join(entries) not in self._defaults[field]:
-                    raise _refusal(f"{field} {value!r:.60}", field, row)
-            elif value:
-                raise _refusal(field, field, row)
+            elif not self._is_default(field, value):
+                what = f"{field} {value!r:.60}" if field in self._defaults else field
+                raise _refusal(what, field, row)
+        return dropped
+
+    def why_dropped(self, field: str, value: object) -> str | None:
+        row = self.rows.get(field)
+        if row is None or row.treatment != "dropped" or value is None:
+            return None
+        # An empty object turns a feature on, as with `web_search_options`.
+        return row.why if value == {} or not self._is_default(field, value) else None
+
+    def _is_default(self, field: str, value: object) -> bool:
+        if field in self._defaults:
+            return ";".join(_entries(value)) in self._defaults[field]
+        return not value
 
     def _names(self, *treatments: Treatment) -> list[str]:
         return [name for name, row in self.rows.items() if row.treatment in treatments]
@@ -97,8 +115,10 @@ def _value_of(field: str, body: Mapping[str, Raw]) -> Any:
     return value
 
 
-def _spelled(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
+def _entries(value: object) -> list[str]:
+    """As the table spells them."""
+    entries = value if isinstance(value, list) else [value]
+    return [f"{entry:g}" if isinstance(entry, float) else str(entry) for entry in entries]
 
 
 def _refusal(what: str, field: str, row: Row) -> InvalidRequestError:

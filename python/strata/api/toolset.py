@@ -1,26 +1,23 @@
 """A request's tools, and the words for those that come and go in mid-conversation."""
 
-import logging
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from strata.api.limits import MAX_TOOLS, check_schema
-from strata.api.table import Table
+from strata.api.omissions import Omissions
 from strata.errors import InvalidRequestError
 from strata.request import Tool, ToolChoice
 
-logger = logging.getLogger(__name__)
-
 
 class ToolSet:
-    def __init__(self) -> None:
+    def __init__(self, omissions: Omissions) -> None:
+        self.omissions = omissions
         self.by_name: dict[str, Tool] = {}
         # As each was last spelt out in a message.
         self._shown: dict[str, Tool] = {}
         self._withdrawn: set[str] = set()
-        self._dropped: set[str] = set()
 
     def add(
         self,
@@ -42,14 +39,14 @@ class ToolSet:
                 f"there are more tools than the limit of {MAX_TOOLS}", "tools"
             )
 
-    def drop(self, type: str, table: Table) -> None:
+    def drop(self, type: str) -> None:
         """Leave out a tool that the provider would run, and refuse any other."""
-        if table.admit("tools.type", type) is None:
+        if self.omissions.table.admit("tools.type", type) is None:
             message = (
                 f"tools.type {type!r:.60} is not supported: offer the model a function instead"
             )
             raise InvalidRequestError(message, "tools.type")
-        self._dropped.add(type[:40])
+        self.omissions.add("tool", type, "a provider would run it, so the model is not offered it")
 
     def reveal(self, name: str) -> str:
         """A deferred tool's definition, for the place where the client first refers to it."""
@@ -85,10 +82,6 @@ class ToolSet:
         if not names and choice.mode == "required":
             raise InvalidRequestError("tool_choice demands a tool that was removed", "tool_choice")
         return replace(choice, names=names) if names else ToolChoice("none")
-
-    def warn(self) -> None:
-        if self._dropped:
-            logger.warning("dropped hosted tools: %r", sorted(self._dropped)[:10])
 
     def _definition(self, tool: Tool) -> str:
         self._shown[tool.name] = tool

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from strata.api.table import Table
+from strata.api.omissions import Omissions
 
 # Keys under which a body, a message, an item or a part holds parts.
 _PART_LISTS = ("system", "content", "output", "summary")
@@ -13,51 +13,57 @@ _NO_CONTENT = ("type", "id", "cache_control")
 _BINARY = re.compile(r"data:[^,]{0,200};base64,.*|[A-Za-z0-9+/=_-]{1000,}", re.DOTALL)
 
 
-def make_readable(body: Any, table: Table) -> None:
+def make_readable(body: Any, omissions: Omissions) -> None:
     """Change the body in place. What has the wrong shape is left for the structs to refuse."""
     if not isinstance(body, dict):
         return
-    _replace_parts(body, table)
+    _replace_parts(body, omissions)
     for message in _objects(body.get("messages")):
-        _replace_parts(message, table)
+        _replace_parts(message, omissions)
         for call in _objects(message.get("tool_calls")):
-            table.admit("tool_calls.type", str(call.get("type")))
+            omissions.table.admit("tool_calls.type", str(call.get("type")))
     for item in _objects(body.get("input")):
-        text = _as_text(item, "input.type", table)
+        text = _as_text(item, "input.type", omissions)
         if text is None:
-            _replace_parts(item, table)
+            _replace_parts(item, omissions)
         else:
             item.clear()
             # An empty update does nothing, and keeps the later items at their places.
             item |= {"role": "user", "content": text} if text else {"type": "configuration_update"}
 
 
-def _replace_parts(holder: dict[str, Any], table: Table) -> None:
+def _replace_parts(holder: dict[str, Any], omissions: Omissions) -> None:
     for key in _PART_LISTS:
         for part in _objects(holder.get(key)):
-            text = _as_text(part, "content.type", table)
+            text = _as_text(part, "content.type", omissions)
             if text is None:
-                _replace_parts(part, table)
+                _replace_parts(part, omissions)
             else:
                 part.clear()
                 part["text"] = text
 
 
-def _as_text(entry: dict[str, Any], field: str, table: Table) -> str | None:
+def _as_text(entry: dict[str, Any], field: str, omissions: Omissions) -> str | None:
     """None for one that a struct takes."""
     kind = entry.get("type")
     if not kind or not isinstance(kind, str):
         return None
-    treatment = table.admit(field, kind)
+    row = omissions.table.admit(field, kind)
+    treatment = row.treatment if row else "shown"
     if treatment in ("read", "noted"):
         return None
+    if row and treatment == "dropped":
+        omissions.add("reasoning", kind, row.why)
     content = {key: value for key, value in entry.items() if key not in _NO_CONTENT}
-    if treatment == "ignored" or not content:
+    if treatment != "shown" or not content:
         return ""
     if field == "content.type" and content.keys() == {"text"} and isinstance(entry["text"], str):
         return entry["text"]
+    readable = _without_binary(content)
+    if readable != content:
+        omissions.add("file", kind, "it holds binary data")
     # Sorted, so that a client which shuffles the keys does not edit the message.
-    shown = msgspec.json.encode(_without_binary(content), order="sorted").decode()
+    shown = msgspec.json.encode(readable, order="sorted").decode()
     return f"[{kind}] {shown}\n"
 
 

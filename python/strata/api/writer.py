@@ -21,6 +21,7 @@ class Writer(ABC):
         # Echoed as asked for: Claude Code drops all thinking that another model seems to have made.
         self.model = fields.model or reply.model_name
         self.streaming = bool(fields.stream)
+        self.hides_reasoning = fields.hides_reasoning
         self.return_token_ids = bool(fields.return_token_ids)
         # The whole reply, once `Finished` has been written.
         self.result: Json | None = None

@@ -59,6 +59,7 @@ def without_text(report: Report) -> Report:
         misses=tuple(Miss(miss.cause, miss.tokens, "") for miss in report.misses),
         repairs=tuple(Repair(repair.kind) for repair in report.repairs),
         broken_calls=tuple(BrokenCall(call.kind) for call in report.broken_calls),
+        unenforced=(),
     )
 
 

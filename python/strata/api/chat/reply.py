@@ -41,7 +41,6 @@ class ChatWriter(ChoiceWriter):
         self._reasoning: list[str] = []
         self._texts: list[str] = []
         self._calls: list[_Call] = []
-        self._hides_reasoning = body.hides_reasoning
         self._is_older = body.wants_function_call
         if self._is_older:
             self.calls_reason = "function_call"
@@ -51,7 +50,7 @@ class ChatWriter(ChoiceWriter):
 
     def delta(self, delta: Delta) -> None:
         match delta:
-            case ReasoningDelta(text) if not self._hides_reasoning:
+            case ReasoningDelta(text) if not self.hides_reasoning:
                 self._reasoning.append(text)
                 self._send_delta(reasoning_content=text)
             case TextDelta(text):
@@ -88,7 +87,7 @@ class ChatWriter(ChoiceWriter):
     def logprobs_of(self, start: int, stop: int) -> Json:
         lists: Json = {"content": [], "refusal": None}
         for index, token in enumerate(self.all_logprobs[start:stop], start):
-            if token.part == "reasoning" and self._hides_reasoning:
+            if token.part == "reasoning" and self.hides_reasoning:
                 continue
             top = [_entry(other) for other in token.top]
             entry = _entry(token.chosen) | {"index": index, "top_logprobs": top}

@@ -35,6 +35,9 @@ class ChatMessage(Struct, gc=False):
     tool_calls: list[Call] | None = None
     tool_call_id: str | None = None
     function_call: CalledFunction | None = None
+    # Only to be named as dropped.
+    audio: Any = None
+    images: Any = None
 
 
 class Function(Struct):
@@ -85,16 +88,18 @@ class ChatBody(ChoiceFields, kw_only=True):
 
 def to_request(body: ChatBody, owner: str, sees_images: bool = False) -> Request:
     check_messages(body.messages, "messages")
-    builder = ConversationBuilder(sees_images)
+    builder = ConversationBuilder(body, sees_images)
     for tool in [*(body.tools or ()), *(ChatTool(function=f) for f in body.functions or ())]:
         if tool.type == "function":
             f = tool.function
             builder.tools.add(f.name, f.description, f.parameters, f.strict)
         else:
-            builder.tools.drop(tool.type, CHAT)
+            builder.tools.drop(tool.type)
     last_turn = ""
     for index, message in enumerate(body.messages):
         source = f"messages[{index}]"
+        if message.audio or message.images:
+            builder.omissions.add_fields("messages", message)
         if message.role == "assistant":
             last_turn = source
             builder.messages.append(_assistant(builder, message, source))
@@ -111,10 +116,10 @@ def to_request(body: ChatBody, owner: str, sees_images: bool = False) -> Request
     if body.add_generation_prompt is False and body.messages[-1].role != "assistant":
         refusal = "add_generation_prompt can be false only after an assistant message to continue"
         raise InvalidRequestError(refusal, "add_generation_prompt")
-    conversation = builder.conversation(body, prefill=builder.take_prefill())
+    builder.take_prefill()
     output = _format(body.response_format).output("response_format")
     return replace(
-        body.request(conversation, owner, "chat", output=output),
+        body.request(builder.conversation(), owner, "chat", output=output),
         tool_choice=_tool_choice(body),
         top_logprobs=(body.top_logprobs or 0) if body.logprobs or body.top_logprobs else None,
     )

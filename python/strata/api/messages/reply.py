@@ -46,9 +46,8 @@ class MessagesWriter(Writer):
         self, body: MessagesBody, translation: Translation, archive: Archive, reply: EventStream
     ) -> None:
         super().__init__(body, reply)
-        self._translation, self._archive = translation, archive
+        self._body, self._translation, self._archive = body, translation, archive
         self._id = ID_PREFIX + reply.id
-        self._hides_thinking = body.hides_reasoning
         self._content: list[Json] = []
         self._open: _Block | None = None
 
@@ -63,7 +62,7 @@ class MessagesWriter(Writer):
 
     def delta(self, delta: Delta) -> None:
         match delta:
-            case ReasoningDelta() if self._hides_thinking:
+            case ReasoningDelta() if self.hides_reasoning:
                 self._ensure_open("thinking")
             case ReasoningDelta(text):
                 self._append("thinking", text)
@@ -98,9 +97,10 @@ class MessagesWriter(Writer):
             return
         # Read back as a client would replay it, so that both ways give the same history.
         blocks = msgspec.json.decode(msgspec.json.encode(self._content), type=list[Block])
-        said = assistant_message(ConversationBuilder(), blocks, "thread")
+        said = assistant_message(ConversationBuilder(self._body), blocks, "thread")
         if isinstance(prompt := self._translation.request.prompt, Conversation):
-            said = replace(said, text=prompt.prefill + said.text)
+            reasoning = prompt.prefill_reasoning + said.reasoning
+            said = replace(said, text=prompt.prefill + said.text, reasoning=reasoning)
         await asyncio.to_thread(self._archive.save, self._id, new_turn, [said])
 
     def _append(self, kind: Kind, text: str) -> None:

@@ -42,7 +42,7 @@ def translate(
     setup = msgspec.json.decode(earlier.setup, type=Setup)
     setup.system = setup.system if body.system is None else body.system
     setup.tools = setup.tools if body.tools is None else body.tools
-    builder = ConversationBuilder(sees_images)
+    builder = ConversationBuilder(body, sees_images)
     add_tools(builder.tools, setup.tools)
     for change in setup.tool_changes:
         change_tools(builder.tools, change)
@@ -53,11 +53,10 @@ def translate(
     fleeting = _add_turns(builder, body.messages, setup)
 
     config = body.output_config or OutputConfig()
-    prefill = builder.take_prefill() if body.messages[-1].role == "assistant" else ""
+    if body.messages[-1].role == "assistant":
+        builder.take_prefill()
     # As in Anthropic's API, a model thinks only when asked to.
-    conversation = builder.conversation(
-        body, setup.effort or config.effort, prefill, thinks_unasked=False
-    )
+    conversation = builder.conversation(setup.effort or config.effort, thinks_unasked=False)
     output = (config.format or body.output_format or PLAIN_TEXT).output("output_config.format")
     request = replace(
         body.request(conversation, owner, "messages", stop=body.stop_sequences, output=output),
@@ -137,6 +136,7 @@ def _readable(builder: ConversationBuilder, block: Block) -> Part | str:
     if block.type == "tool_reference":
         return builder.tools.reveal(block.tool_name)
     if block.type == "search_result":
+        builder.omissions.add_fields("content", block)
         address = block.source if isinstance(block.source, str) else None
         return titled("search result", block.title, address, _text(builder, block.content))
     return block

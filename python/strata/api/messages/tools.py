@@ -56,8 +56,8 @@ def change_tools(toolset: ToolSet, block: Block) -> str:
     """Obey a `tool_addition` or a `tool_removal`, and give the words that tell the model."""
     if (tool := block.tool) is None:
         raise InvalidRequestError(f"a {block.type} needs a tool", "messages")
-    if MESSAGES.admit("tool.type", tool.type) == "dropped":
-        toolset.drop("mcp_toolset", MESSAGES)
+    if (row := MESSAGES.admit("tool.type", tool.type)) and row.treatment == "dropped":
+        toolset.drop("mcp_toolset")
         return ""
     if block.type == "tool_removal":
         return toolset.withdraw(tool.name)
@@ -71,9 +71,10 @@ def _add(toolset: ToolSet, tool: MessagesTool, *, deferred: bool) -> bool:
     description, schema = tool.description, tool.input_schema
     if schema is None and tool.type is not None and tool.type != "custom":
         if (definition := _builtin(tool.type)) is None:
-            toolset.drop(tool.type, MESSAGES)
+            toolset.drop(tool.type)
             return False
         description, schema = definition
+    toolset.omissions.add_fields("tools", tool)
     examples = (f"Example input: {json_text(example)}" for example in tool.input_examples or ())
     description = "\n".join(filter(None, (description, *examples)))
     toolset.add(tool.name, description, schema, tool.strict, deferred)

@@ -18,6 +18,9 @@ class MessagesTool(Struct, omit_defaults=True):
     input_examples: list[Any] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
+    # Only to be named as dropped.
+    allowed_callers: Any = None
+    max_characters: Any = None
 
 
 class ChangedTool(Struct, omit_defaults=True):

@@ -34,12 +34,10 @@ class ResponsesWriter(Writer):
         reply: EventStream,
     ) -> None:
         super().__init__(body, reply)
-        self._translation = translation
-        self._archive = archive
+        self._body, self._translation, self._archive = body, translation, archive
         options = body.reasoning_options
         summarised = (options.summary or options.generate_summary) not in (None, "none")
         self._reasoning_item = SummarisedReasoningItem if summarised else ReasoningItem
-        self._hides_reasoning, self._only_prewarms = body.hides_reasoning, body.only_prewarms
         self._id = ID_PREFIX + reply.id
         self._head = {"id": self._id, "object": "response", "model": self.model} | _echo(body)
         self._head["store"] = translation.new_turn is not None
@@ -56,7 +54,7 @@ class ResponsesWriter(Writer):
 
     def delta(self, delta: Delta) -> None:
         match delta:
-            case ReasoningDelta() if self._hides_reasoning:
+            case ReasoningDelta() if self.hides_reasoning:
                 self._ensure_open(self._reasoning_item)
             case ReasoningDelta(text):
                 self._append(self._ensure_open(self._reasoning_item), text)
@@ -72,7 +70,8 @@ class ResponsesWriter(Writer):
                 self._close("completed")
 
     def finish(self, finished: Finished) -> Json:
-        status = "incomplete" if self.was_cut(finished) and not self._only_prewarms else "completed"
+        is_cut = self.was_cut(finished) and not self._body.only_prewarms
+        status = "incomplete" if is_cut else "completed"
         self._close(status)
         response = self._response(status) | {"usage": _usage(finished), "strata": finished.report}
         if status == "incomplete":
@@ -93,7 +92,7 @@ class ResponsesWriter(Writer):
             return
         # Read back as a client would replay it, so that both ways give the same history.
         whole = self._output[:-1] if self.call_is_open else self._output
-        said = ConversationBuilder()
+        said = ConversationBuilder(self._body)
         add_items(said, Toolbox(said.tools), msgspec.convert(whole, list[Item]))
         body = msgspec.json.encode(self.result)
         await asyncio.to_thread(self._archive.save, self._id, new_turn, said.messages, body)

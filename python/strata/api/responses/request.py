@@ -19,6 +19,7 @@ from strata.api.responses.wire import (
     ToolUpdate,
     WireTool,
 )
+from strata.api.turn_ids import turn_id_in
 from strata.request import Request, Scope, ToolChoice
 
 _CALLS = ("function_call", "custom_tool_call", *CALL_KINDS)
@@ -63,7 +64,7 @@ def translate(
     kept = msgspec.json.decode(earlier.setup, type=Setup)
     setup = _setup(body, items, earlier, kept)
 
-    builder = ConversationBuilder(sees_images)
+    builder = ConversationBuilder(body, sees_images)
     toolbox = Toolbox(builder.tools)
     toolbox.declare(setup.tools + setup.early_tools)
     toolbox.declare_late(setup.late_tools)
@@ -81,7 +82,7 @@ def translate(
     for update in setup.updates:
         effort = (update.reasoning and update.reasoning.effort) or effort
         text = update.text or text
-    conversation = builder.conversation(body, effort)
+    conversation = builder.conversation(effort)
     choice = builder.tools.narrowed(_tool_choice(body))
     if not toolbox.declared and _is_compaction(body, codex_header):
         conversation, choice = replace(conversation, inherits_tools=True), ToolChoice("none")
@@ -117,6 +118,7 @@ def _add_input(builder: ConversationBuilder, toolbox: Toolbox, item: Item, sourc
     if kind == "message":
         builder.add(item.role or "user", builder.parts.text(item.content), source)
     elif kind in _RESULTS:
+        builder.omissions.add_field("input.max_output_length", item.max_output_length)
         call_id = item.call_id or (kind == "local_shell_call_output" and item.id)
         builder.add_result(call_id or "", result_text(builder, toolbox, item), source)
     elif kind == "agent_message":
@@ -139,6 +141,9 @@ def _extend(builder: ConversationBuilder, turn: AssistantTurn, item: Item) -> No
     if item.kind == "reasoning":
         text = builder.parts.assistant_text(item.content or item.summary)
         turn.add_reasoning(text, item.id, item.encrypted_content)
+        turn.is_summarised |= not item.content
+        if item.encrypted_content and not turn_id_in(item.encrypted_content):
+            builder.omissions.add("reasoning", "encrypted_content", "another server encrypted it")
         return
     turn.add_mark(item.id)
     if item.kind == "message":

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from strata.api.conversation import ConversationBuilder, json_text
 from strata.api.responses.builtin import BUILTINS, CALL_KINDS
 from strata.api.responses.wire import Item, NamedChoice, OutputPart, ToolEntry, ToolUpdate, WireTool
-from strata.api.table import RESPONSES
 from strata.api.toolset import ToolSet
 from strata.errors import InvalidRequestError
 from strata.request import ToolCall
@@ -81,6 +80,10 @@ class Toolbox:
     def _add(self, name: str, function: WireTool, original: Declared, deferred: bool) -> str:
         if self.declared.setdefault(name, original) != original:
             raise InvalidRequestError(f"two tools would both be called {name!r:.100}", "tools")
+        self._toolset.omissions.add_fields("tools", function)
+        if function.format and function.format.definition:
+            why = "the model is shown a custom tool's grammar, but is not held to it"
+            self._toolset.omissions.add("field", "tools.format", why)
         self._toolset.add(
             name, function.description, function.parameters, function.strict, deferred
         )
@@ -99,7 +102,7 @@ class Toolbox:
                     original = Declared(function.name or "", namespace, member.type)
                     yield flat_name(namespace, function.name), function, original
                 else:
-                    self._toolset.drop(member.type, RESPONSES)
+                    self._toolset.drop(member.type)
 
 
 def _as_function(tool: WireTool, preface: str | None) -> WireTool | None:

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from strata.api.constraints import OutputFormat
 from strata.api.fields import CommonFields
@@ -46,6 +46,8 @@ class Item(Struct, gc=False, omit_defaults=True):
     tools: "list[WireTool] | ToolUpdate | None" = None
     reasoning: Reasoning | None = None
     text: "Text | None" = None
+    # Only to be named as dropped.
+    max_output_length: Any = None
 
     def __post_init__(self) -> None:
         # The body is then read again, by way of `unread.py`.
@@ -84,6 +86,11 @@ class WireTool(Struct, kw_only=True, omit_defaults=True):
     environment: dict[str, Any] | None = None
     execution: str | None = None
     tools: "list[WireTool] | None" = None
+    # Only to be named as dropped.
+    allowed_callers: Any = None
+    output_schema: Any = None
+    defer_loading: Any = None
+    is_async: Any = field(name="async", default=None)
 
 
 class NamedChoice(Struct, omit_defaults=True):
