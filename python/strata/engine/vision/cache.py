@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count, product
 from math import ceil
@@ -17,6 +17,7 @@ from strata.images import pixels
 from strata.images.ids import LEAST_CELLS, ImageKey, key_of, slice_ids, slice_named_by
 from strata.llama.batch import Embedded
 from strata.llama.projector import Projector, SliceSize
+from strata.request import Omission
 from strata.settings import MIB
 from strata.system.pacing import pace
 from strata.tokens import Tokens, Vocabulary
@@ -46,8 +47,9 @@ class ImageCache:
         self.lock = threading.Lock()
         # Held while a file is unpacked, which may take hundreds of megabytes.
         self.decoding = threading.Lock()
-        self.ids: LRUCache[tuple[bytes, str], Tokens] = LRUCache(
-            _IDS_BYTES, lambda ids: ids.nbytes + 512
+        # An image's ids, or why it cannot be shown.
+        self.ids: LRUCache[tuple[bytes, str], Tokens | str] = LRUCache(
+            _IDS_BYTES, lambda ids: 4 * len(ids) + 512
         )
         self.pixels: LRUCache[tuple[bytes, str], pixels.Pixels] = LRUCache(
             _PIXELS_BYTES, lambda image: image.nbytes + 512
@@ -63,6 +65,7 @@ class RequestImages:
     scope: bytes
     # In base64, by their digests.
     files: Mapping[str, str]
+    omitted: list[Omission] = field(default_factory=list)
 
     @property
     def fingerprint(self) -> bytes:
@@ -78,11 +81,14 @@ class RequestImages:
                 ids = self._fitted(digest)
             except pixels.UnusableImageError as error:
                 log.warning("a note stands in for an image: %s", error.__cause__ or error)
-                note = f"\n\n[image omitted: {error}]\n\n"
-                ids = self.cache.vocabulary.tokenize(note, mid_text=True)
+                ids = str(error)
             with self.cache.lock:
                 self.cache.ids[self.scope, digest] = ids
-        return ids
+        if not isinstance(ids, str):
+            return ids
+        if (omission := Omission("image", "image", ids)) not in self.omitted:
+            self.omitted.append(omission)
+        return self.cache.vocabulary.tokenize(f"\n\n[image omitted: {ids}]\n\n", mid_text=True)
 
     def encoded(self, ids: Tokens) -> Embedded | None:
         """The slice with these ids, if it was encoded lately."""
