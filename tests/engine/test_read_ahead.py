@@ -25,6 +25,13 @@ def test_the_next_turn_reads_only_its_own_tokens(start, memory):
     rig.assert_exact(turn)
 
 
+def test_it_samples_nothing_where_a_prompt_was_stored_with_its_logits(start):
+    rig = start()
+    rig.ask(HISTORY[:50], words(3, 9))
+    ahead = rig.ask(HISTORY[:50], read_ahead=True)
+    assert (ahead.read, ahead.advances) == (0, 0)
+
+
 @memories
 @pytest.mark.parametrize("prompt", [NEXT_TURN, join(HISTORY[:300], words(20, 2))])
 def test_its_conversation_takes_over_within_a_batch(start, memory, prompt):

@@ -177,6 +177,26 @@ def test_a_reply_whose_state_may_not_be_stored_stays_where_it_is(start):
     rig.assert_exact(reply)
 
 
+@pytest.mark.parametrize("memory", SOME_MEMORIES)
+def test_a_reply_stays_where_it_shares_high_cells_with_one_that_cannot_move(start, memory):
+    rig, shared, replies = start(memory), words(50, 2), []
+    rig.ask(join(shared, words(5, 3)), system_end=50)
+
+    def reply(seed, **fields):
+        replies.append(rig.submit(join(shared, words(5, seed)), words(12, 9), **fields))
+
+    def one_off_and_then_another():
+        reply(4, save_state=False)
+        rig.at_batch(2, lambda: reply(5))
+
+    with rig.together():
+        rig.submit(words(1000, 1), words(4, 9))
+        rig.at_batch(3, one_off_and_then_another)
+    rig.wait()
+    assert [(each.read, each.lost_tokens) for each in replies] == [(5, 0), (5, 0)]
+    rig.assert_exact(*replies)
+
+
 def test_a_move_that_fails_costs_its_job_a_prefill(start, monkeypatch):
     def refuse(*_arguments):
         raise EngineError("refused")

@@ -229,16 +229,17 @@ class Scheduler:
 
     def _moves_down(self, chunks: Sequence[Chunk]) -> bool:
         """A job that is preempted comes back into the lowest free cells. Whether any was."""
-        if not (too_high := self._live.tidy(sum(chunk.tokens for chunk in chunks))):
+        if not self._live.tidy(sum(chunk.tokens for chunk in chunks)):
             return False
-        movable = [s for s in self._running if s.sequence in too_high and not (s.loader or s.image)]
-        moved = False
-        for slot in movable:
-            # One whose state the store cannot hold stays where it is.
-            if self._policy.saves(slot.job) and self._cache.save(slot.sequence, slot.tip_kind):
-                self._preempt(slot, keep_state=False)
-                moved = True
-        return moved
+        settled = (slot for slot in self._running if not (slot.loader or slot.image))
+        movable = {slot.sequence: slot for slot in settled if self._policy.saves(slot.job)}
+        slots = [movable[sequence] for sequence in self._live.too_high(movable)]
+        # If the store cannot hold one's state, the others might come back to its cells.
+        if not (slots and all(self._cache.save(slot.sequence, slot.tip_kind) for slot in slots)):
+            return False
+        for slot in slots:
+            self._preempt(slot, keep_state=False)
+        return True
 
     def _hand_out(self, outcomes: Sequence[Outcome]) -> None:
         """Serve every driver before saving anything, so that no token waits for a copy."""

@@ -60,7 +60,7 @@ class Loader:
             self._live.extend(sequence, self._tokens[: piece.end])
         else:
             self._memory.restore(sequence.id, [], piece.blob)
-            if len(self._tokens) == len(self._job.tokens):
+            if len(self._tokens) == len(self._job.tokens) and not self._job.read_ahead:
                 self.logits = piece.logits
 
     def _finish(self) -> None:

@@ -8,7 +8,7 @@ Invariants, between batches:
 - No more than `capacity_tokens` cells are in use.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -44,6 +44,10 @@ class LiveSequence:
     @property
     def cells(self) -> Cells:
         return self.cell_at[: len(self.tokens)]
+
+    @property
+    def highest_cell(self) -> int:
+        return int(self.cells.max(initial=0))
 
 
 @dataclass(frozen=True)
@@ -163,29 +167,34 @@ class LiveSequences:
             self.clear(max(victims, key=lambda victim: victim.stored))
         return True
 
-    def tidy(self, batch_tokens: int) -> Sequence[LiveSequence]:
+    def tidy(self, batch_tokens: int) -> bool:
         """Before a batch: shorten the span of attention, once the waste has cost as much.
 
         Waiting that long is never more than twice as dear as knowing the future, and it spares
-        the sequence of an agent whose next round is about to arrive. Gives the busy sequences
-        that should move to lower cells.
+        the sequence of an agent whose next round is about to arrive. Says whether the time has
+        come, and so whether to move those that are `too_high`.
         """
         if not self._may_move:
-            return ()
+            return False
         if self._idle_cells is None:
             has_idle = any(len(sequence.tokens) for sequence in self._idle())
             self._idle_cells = self._map.used - self.busy_cells() if has_idle else 0
         needed = self._map.used - self._idle_cells
         if self._map.span <= _tolerated(needed):
             self._wasted_work = 0
-            return ()
+            return False
         self._wasted_work += (self._map.span - needed) * batch_tokens
         if self._wasted_work < _MOVE_COST * needed:
-            return ()
+            return False
         self._wasted_work = 0
         self._drop_stored()
-        highest = _tolerated(self._map.used)
-        return [s for s in self._sequences if s.busy and s.cells.max(initial=0) > highest]
+        return True
+
+    def too_high(self, movable: Collection[LiveSequence]) -> list[LiveSequence]:
+        """Only those above all that stay. Another might share their cells again, without end."""
+        staying = (each.highest_cell for each in self._sequences if each not in movable)
+        highest = max([_tolerated(self._map.used), *staying])
+        return [sequence for sequence in movable if sequence.highest_cell > highest]
 
     def _is_worth_keeping(self, base: Overlap) -> bool:
         """Whether cutting it back would lose most of the only copy of a conversation."""
