@@ -3,13 +3,15 @@
 import random
 import re
 
+import numpy as np
 import pytest
 
-from strata.dialects import spell_calls
-from strata.dialects.dialect import Inline
+from strata.dialects import DIALECTS, spell_calls
+from strata.dialects.dialect import PYTHON, Inline, Tagged
 from strata.dialects.formats import MARKER
+from strata.events import CallEnd, CallStart
 from strata.request import Tool, ToolChoice
-from tests.support.replies import Speaker, each_dialect
+from tests.support.replies import Script, Speaker, each_dialect
 from tests.support.sweeps import sweep
 
 TEXT = {"type": "string"}
@@ -108,3 +110,58 @@ def test_a_value_that_holds_the_end_of_a_call_is_never_cut_there(dialect, parall
     speaker, rng = Speaker(dialect), random.Random(0)
     for value in (f"a{ending}", f"a{ending}\nmore", f"a{ending}more\n"):
         check(dialect, value, rng, speaker, tool_choice=ToolChoice(parallel=parallel))
+
+
+@each_dialect(lambda dialect: isinstance(dialect.calls.arguments, Tagged))
+@pytest.mark.parametrize("marker_tokens", [True, False])
+def test_a_grammar_does_not_end_a_string_that_goes_on_past_its_closing_tag(dialect, marker_tokens):
+    close, strict = dialect.calls.arguments.close, Tool("save", parameters=SCHEMA, strict=True)
+    for text in (f"End it with {close} and go on.", f"a\n{close}\nb"):
+        call = ("save", {"path": "b.txt", "text": text})
+        written = dialect.calls.address.format(name="save") + spell_calls(dialect.calls, [call])
+        speaker = Speaker(dialect, marker_tokens=marker_tokens)
+        outcome = speaker.say(written, [strict], max_tokens=999)
+        assert outcome.calls == [call]
+        assert [(entry.schema, entry.path) for entry in outcome.sampled.unenforced] == [
+            ("save", "")
+        ]
+
+
+@each_dialect(lambda dialect: dialect.calls.arguments == PYTHON)
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ('def f():\n    print("a\\n")\n', None),
+        ('print("a\\tb")\npass', None),
+        (r"C:\Program Files\new\tmp", None),
+        (r"\bfoo\d+", None),
+        (r"print('a\n' * 2) # twice", None),
+        (r"one\ntwo \'2\' \\d", "one\ntwo '2' \\d"),
+    ],
+)
+def test_a_backslash_is_an_escape_only_in_a_valid_python_literal(dialect, written, value):
+    text = f"{dialect.calls.opener}save(text='{written}', path='b'){dialect.calls.closer}"
+    speaker = Speaker(dialect)
+    outcome = speaker.say(speaker.cut(text.encode(), random.Random(written)), TOOLS)
+    assert outcome.calls == [("save", {"text": value or written, "path": "b"})]
+
+
+@pytest.mark.parametrize("between", ["\n", "\nAnd now the other.\n"])
+def test_a_calls_end_waits_only_for_the_next_calls_first_tag(between):
+    dialect, events = DIALECTS["qwen3-coder"], []
+    call = spell_calls(dialect.calls, [("save", {"path": "b.txt", "text": "hi"})])
+    speaker = Speaker(dialect)
+    tokens = speaker.tokens(call + between + call[: call.index("b.txt") + 1])
+    turn = speaker.turn(Script(tokens), events.append, TOOLS)
+    for _ in tokens:
+        turn.advance(np.zeros(1, np.float32))
+    edges = [type(event) for event in events if isinstance(event, CallStart | CallEnd)]
+    assert edges == [CallStart, CallEnd, CallStart]
+
+
+def test_white_space_after_a_closing_tag_does_not_lift_the_grammar():
+    dialect, strict = DIALECTS["glm-4.7"], Tool("save", parameters=SCHEMA, strict=True)
+    written = spell_calls(dialect.calls, [("save", {"path": "b.txt", "text": "hi"})])
+    outcome = Speaker(dialect).say(written.replace("</arg_value>", "</arg_value>\n  "), [strict])
+    assert outcome.calls == [("save", {"path": "b.txt", "text": "hi"})]
+    assert outcome.sampled.unenforced == ()

@@ -7,7 +7,7 @@ call that the request demands. They are evaluated like sampled ones, so nothing 
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 from strata.decoding.logprobs import LogprobLabeller, token_logprobs
@@ -15,12 +15,17 @@ from strata.decoding.marker_tokens import MarkerTokens, Mask
 from strata.decoding.masks import ClosingMask, GrammarMask, TokenMask
 from strata.decoding.output import Sampled
 from strata.decoding.partial import PartialReply
+from strata.dialects.dialect import Tagged
 from strata.dialects.parsing.parser import Phase
-from strata.events import Repair, StopReason, Unenforced
+from strata.events import Repair, StopReason
 from strata.tokens import Logits, Step
 
 # How much white space may come before the thinking in a reply that is held to a grammar.
 _MAX_LEAD_CHARS = 2
+# White space that may follow an argument beyond what its grammar has.
+_MAX_GAP_BYTES = 16
+# Enough for a closing tag in single bytes, and that white space.
+_TAG_TOKENS = 64
 
 
 class Sampler(Protocol):
@@ -38,7 +43,6 @@ class Rules:
     top_logprobs: int | None = None
     # Holds what follows the thinking.
     grammar: GrammarMask | None = None
-    unenforced: tuple[Unenforced, ...] = ()
     # The grammar is the client's own, and knows nothing of the dialect's framing.
     is_exact: bool = False
     # What Strata then writes before the text.
@@ -70,6 +74,8 @@ class ReplyDecoder:
         self._has_closed_thinking = self._has_gone_on = False
         # How many of the queued tokens are framing that the mask knows nothing of.
         self._unmasked_tokens = 0
+        # Where the run of tokens began that the mask has left to the model.
+        self._free_from = 0
         self._live_end: int | None = None
         self._sampled: Sampled | None = None
         phase = self._parser.phase
@@ -99,8 +105,7 @@ class ReplyDecoder:
     def finish(self) -> Sampled:
         """Flush what is held back. A reply that `advance` never ended was cancelled."""
         if self._sampled is None:
-            sampled = self._reply.finish(self._cut_reason)
-            self._sampled = replace(sampled, unenforced=self._rules.unenforced)
+            self._sampled = self._reply.finish(self._cut_reason)
             self._labeller.flush()
         return self._sampled
 
@@ -155,17 +160,35 @@ class ReplyDecoder:
 
     def _masked(self, token: int, logits: Logits, token_mask: TokenMask) -> int:
         """Sampling again under the mask, only after a miss, gives the masked distribution."""
-        if (
-            token_mask.is_complete
-            if token in self._markers.end_tokens
-            else token_mask.allows(token)
-        ):
+        is_end = token in self._markers.end_tokens
+        if token_mask.is_complete if is_end else token_mask.allows(token):
             return token
+        after_close = None if is_end else self._after_closing_tag(token)
+        if after_close and after_close.isspace() and len(after_close) <= _MAX_GAP_BYTES:
+            # Only what follows it shows whether the string has ended.
+            self._unmasked_tokens = 1
+            return token
+        if after_close and after_close.lstrip()[:1] not in b"<":
+            # The mask would cut the string short. The parser finds its end, or breaks the call.
+            self._token_mask = None
+            self._reply.output.add_unenforced("a string in the call holds its own closing tag")
+            return token
+        self._free_from = len(self._reply.ids) + 1
         # A model that strays after its calls must not be pushed into one more.
         is_done = self._reply.output.unclosed is not None and token_mask.is_complete
         return self._sampler.sample(
             logits, self._markers.end_mask if is_done else token_mask.mask()
         )
+
+    def _after_closing_tag(self, token: int) -> bytes | None:
+        """What this token would make of the text after a closing tag that the model just chose."""
+        ids, syntax = self._reply.ids, self._dialect.calls.arguments
+        if not isinstance(syntax, Tagged) or not self._reply.output.is_in_a_call:
+            return None
+        free = ids[max(self._free_from, len(ids) - _TAG_TOKENS) :]
+        written = b"".join(map(self._markers.piece, [*free, token]))
+        _, close, after = written.rpartition(syntax.close.encode())
+        return after if close else None
 
     def _take(self, token: int, logits: Logits) -> None:
         reply, parser, rules = self._reply, self._parser, self._rules

@@ -22,7 +22,6 @@ from strata.settings import Settings
 from strata.tokens import Vocabulary
 
 WRAP_UP = "\n\nI have thought about this enough, and will act on what I have now."
-_MAX_UNENFORCED = 256
 # For a raw prompt, in whose continuation nothing is a marker.
 _PLAIN = Dialect("plain", Calls(opener="", head=""))
 
@@ -68,7 +67,7 @@ class DecoderFactory:
             grammar, unenforced = compiler.token_mask(allowed)
             grammar = _after_prefill(grammar, header, prefill)
         labeller = LogprobLabeller(emit)
-        given = Output(request, emit if request.top_logprobs is None else labeller.put)
+        given = Output(request, emit if request.top_logprobs is None else labeller.put, unenforced)
         parser = ReplyParser(
             markers.dialect,
             Offer(
@@ -89,7 +88,6 @@ class DecoderFactory:
             budget_message=self._budget_message(request, budget, markers),
             top_logprobs=request.top_logprobs,
             grammar=grammar,
-            unenforced=tuple(unenforced[:_MAX_UNENFORCED]),
             is_exact=request.grammar is not None,
             header="" if prefill else header,
             force_call=choice.mode == "required",

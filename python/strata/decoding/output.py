@@ -21,6 +21,7 @@ from strata.request import Request, ToolCall
 
 _CALL_ID_BYTES = 8
 _MAX_SLIPS = 64
+_MAX_UNENFORCED = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +52,11 @@ class Sampled:
 
 
 class Output:
-    def __init__(self, request: Request, emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self, request: Request, emit: Callable[[Event], None], unenforced: list[Unenforced]
+    ) -> None:
         self._emit = emit
+        self.unenforced = unenforced[:_MAX_UNENFORCED]
         self._id_prefix = request.call_id_prefix
         self._one_call = not request.tool_choice.parallel
         self._stops = StopStrings(request.stop) if any(request.stop) else None
@@ -126,6 +130,15 @@ class Output:
             self.broken_calls = [*self.broken_calls, slip][:_MAX_SLIPS]
         elif self.repairs[-1:] != [slip]:
             self.repairs = [*self.repairs, slip][:_MAX_SLIPS]
+
+    def add_unenforced(self, reason: str) -> None:
+        """From the call that is being written on, the reply is not held to its grammar."""
+        assert self._started
+        self.unenforced.append(Unenforced(self._started.name, "", reason))
+
+    @property
+    def is_in_a_call(self) -> bool:
+        return self._started is not None and self._started.index == len(self.calls)
 
     @property
     def is_blank(self) -> bool:

@@ -95,4 +95,5 @@ class PartialReply:
             whole=reason in ("end", "tool_calls") and is_intact,
             repairs=tuple(output.repairs),
             broken_calls=tuple(output.broken_calls),
+            unenforced=tuple(output.unenforced),
         )

@@ -180,13 +180,13 @@ class Answer:
         if error.started or (scan.cut and dialect.calls.sign):
             # Nothing may follow half a call: on every protocol, that would pass it off as whole.
             self.add_slip(BrokenCall("cut_off", call.tool) if scan.cut else call)
-            yield from scan.until((), lambda text: None)
+            yield from scan.until(())
         elif (
             dialect.text_headers and not dialect.calls.sign and call.tool not in (None, *_SPEAKERS)
         ):
             # Its header addresses the message to a tool, so it is not for the user.
             self.add_slip(BrokenCall("cut_off", call.tool) if scan.cut else call)
-            yield from scan.until(stops_of(self._ends), lambda text: None)
+            yield from scan.until(stops_of(self._ends))
         else:
             if call.tool and not self._quotes.in_sentence:
                 self.add_slip(call)

@@ -24,8 +24,9 @@ def escape(text: str) -> str:
 class Arguments:
     """What is written goes out at once, and cannot be taken back, unless it is captured."""
 
-    def __init__(self, parameters: Schema, write: Write, note: Note) -> None:
-        self.parameters = parameters
+    def __init__(self, write: Write, note: Note) -> None:
+        # The tool's, once its name is known.
+        self.parameters: Schema = {}
         self.members: Members = {}
         # The keys that lead to the value being read.
         self.path: list[str | None] = []

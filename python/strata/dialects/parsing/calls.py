@@ -12,7 +12,7 @@ from strata.dialects.parsing.arguments import Arguments
 from strata.dialects.parsing.inline import InlineReader, to_json
 from strata.dialects.parsing.names import offered_name
 from strata.dialects.parsing.nested import NestedReader
-from strata.dialects.parsing.scanner import MalformedError, Match, Reading, Scanner
+from strata.dialects.parsing.scanner import MalformedError, Match, Reading, Scanner, discard
 from strata.dialects.parsing.sequel import check_no_value_goes_on
 from strata.dialects.parsing.sinks import CallSink, Tape
 from strata.dialects.parsing.tagged import TaggedReader
@@ -55,7 +55,7 @@ class CallReader:
     ) -> None:
         self._scan, self._syntax, self._offer, self._sink = scan, syntax, offer, sink
         self._is_doubtful = is_doubtful
-        self._out = Arguments({}, self._write, self.note)
+        self._out = Arguments(self._write, self.note)
         self._written: list[str] = []
         self._repairs: dict[RepairKind, None] = {}
         self._has_tail = True
@@ -171,13 +171,9 @@ class CallReader:
                 self.note("extra_tag")
             yield from self._inline(arguments)
         elif isinstance(arguments, Tagged):
-            yield from TaggedReader(
-                scan, syntax, arguments, out, is_constrained=is_constrained
-            ).arguments()
+            yield from TaggedReader(scan, syntax, arguments, out, is_constrained).arguments()
         else:
-            yield from NestedReader(
-                scan, syntax, arguments, out, is_constrained=is_constrained
-            ).arguments()
+            yield from NestedReader(scan, syntax, arguments, out, is_constrained).arguments()
 
     def _inline(self, syntax: Inline) -> Reading[None]:
         yield from self._scan.space()
@@ -226,7 +222,7 @@ class CallReader:
         return _string(others.get("id", ""))
 
     def _whole_value(self) -> Reading[str]:
-        out = Arguments({}, lambda text: None, self.note)
+        out = Arguments(discard, self.note)
         yield from self._scan.space()
         return (yield from out.captured(InlineReader(self._scan, JSON, out).value()))
 

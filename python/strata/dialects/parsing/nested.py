@@ -14,7 +14,7 @@ _EMPTY = {"string": '""', "array": "[]", "object": "{}", "null": "null"}
 
 class NestedReader:
     def __init__(
-        self, scan: Scanner, calls: Calls, syntax: Nested, out: Arguments, *, is_constrained: bool
+        self, scan: Scanner, calls: Calls, syntax: Nested, out: Arguments, is_constrained: bool
     ) -> None:
         self._is_constrained = is_constrained
         self._scan, self._syntax, self._out = scan, syntax, out
@@ -42,7 +42,7 @@ class NestedReader:
     def _unopened(self) -> Reading[None]:
         """A value that only its closing tag names."""
         scan, out, start = self._scan, self._out, self._scan.mark()
-        yield from scan.until((self._syntax.prefix,), lambda text: None)
+        yield from scan.until((self._syntax.prefix,))
         close = yield from scan.sees(self._syntax.close)
         if not (scan.rewind(start) and close and out.awaits(key := close.slots["key"])):
             raise MalformedError

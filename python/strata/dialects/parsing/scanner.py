@@ -38,6 +38,10 @@ class Match(NamedTuple):
     slots: dict[str, str]
 
 
+def discard(text: str) -> None:
+    pass
+
+
 def stops_of(markers: Iterable[str]) -> tuple[str, ...]:
     """Markers for `until`, which must not depend on the cuts: so none starts with another."""
     words = set(filter(None, markers))
@@ -128,7 +132,7 @@ class Scanner:
             if self._rewound_chars > 2 * self._furthest_chars:
                 return False
             self._rewound_chars += len(text)
-        self._put_back(mark, text)
+        self.put_back(mark)
         return True
 
     def wait_for_end(self) -> Reading[None]:
@@ -137,9 +141,11 @@ class Scanner:
         while not self.ended:
             self.take(self.pending_chars)
             yield
-        self._put_back(mark, self.since(mark))
+        self.put_back(mark)
 
-    def _put_back(self, mark: int, text: str) -> None:
+    def put_back(self, mark: int) -> None:
+        """Go back to a mark outside the budget. The caller must not pass over that text often."""
+        text = self.since(mark)
         del self._taken[mark:]
         self._taken_chars -= len(text)
         if len(text) > self._at:
@@ -152,7 +158,7 @@ class Scanner:
             yield
         return self._text[self._at + offset : self._at + offset + length]
 
-    def until(self, markers: tuple[str, ...], write: Write) -> Reading[str]:
+    def until(self, markers: tuple[str, ...], write: Write = discard) -> Reading[str]:
         """Pass on the text before the next marker. Returns that, untaken, or "" at the end."""
         search = _finder(markers).search
         while True:

@@ -4,13 +4,12 @@ A syntax that writes strings as they are has no escape for its own tags. So a ca
 is believed at once only if the turn ends, or another call begins.
 """
 
-import re
 from collections.abc import Collection
 from functools import cache
 
 from strata.dialects.dialect import Calls
 from strata.dialects.formats import first_word
-from strata.dialects.parsing.scanner import MalformedError, Reading, Scanner, finish
+from strata.dialects.parsing.scanner import MalformedError, Reading, Scanner, stops_of
 from strata.dialects.parsing.tags import call_starts, sees_stray
 
 
@@ -27,15 +26,26 @@ def check_no_value_goes_on(
     # A quoted call with more text after it is no call, and that text need not wait.
     if is_quoted and not (yield from sees_stray(scan, syntax, offset)):
         return
-    yield from scan.wait_for_end()
-    rest = scan.pending()
-    end = re.search("|".join(map(re.escape, value_ends)), rest)
-    if end is None or first_word(syntax.ending) not in rest[end.start() :]:
-        return
-    words = "|".join(re.escape(first_word(format)) for format in next_calls)
-    starts = (found.start() for found in re.finditer(words, rest[: end.start()]))
-    if not any(finish(scan.sees_any(next_calls, start)) for start in starts):
+    start = scan.mark()
+    is_in_a_value = yield from _finds_a_later_end(scan, syntax, value_ends, next_calls)
+    scan.put_back(start)
+    if is_in_a_value:
         raise MalformedError("ambiguous")
+
+
+def _finds_a_later_end(
+    scan: Scanner, syntax: Calls, value_ends: Collection[str], next_calls: tuple[str, ...]
+) -> Reading[bool]:
+    """Whether a string is closed before the next call begins, and a call ends after that."""
+    stops = stops_of([*value_ends, *map(first_word, next_calls)])
+    while (yield from scan.until(stops)):
+        for end in value_ends:
+            if (yield from scan.has(end)):
+                return bool((yield from scan.until((first_word(syntax.ending),))))
+        if (yield from scan.sees_any(next_calls)):
+            break
+        scan.take(1)
+    return False
 
 
 @cache

@@ -12,6 +12,7 @@ _LOW_SURROGATE = re.compile(r"\\u[dD][c-fC-F][0-9a-fA-F]{2}")
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 # What tells a Python argument's closing quote from one that its template left unescaped.
 _AFTER_PYTHON_STRING = (", {name}=", ', "{key}"=', ") ]", ") , {name}(", ", )")
+_PYTHON_LITERAL = re.compile(r"""([^'\\\n]|\\['"\\/abfnrtvxuU0-7\n])*+'""")
 _AFTER_RAW_STRING = (",", "}", "]", ":")
 _NEXT_KEY = re.compile(r",\s*([^\s:,]+)\s*:")
 
@@ -38,11 +39,14 @@ class StringReader:
         if mark == self._syntax.raw_quote:
             self._out.value_ends.add(mark)
             yield from self._raw(mark, is_argument)
+        elif self._syntax == PYTHON:
+            # Its templates escape no quotes.
+            self._out.value_ends.update((mark + ")", mark + ","))
+            yield from (
+                self._python_argument() if mark == "'" and is_argument else self._quoted(mark)
+            )
         else:
-            if self._syntax == PYTHON:
-                # Its templates escape no quotes.
-                self._out.value_ends.update((mark + ")", mark + ","))
-            yield from self._quoted(mark, mark == "'" and is_argument and self._syntax == PYTHON)
+            yield from self._quoted(mark)
         self._out.write('"')
 
     def unopened(self) -> Reading[bool]:
@@ -65,7 +69,16 @@ class StringReader:
     def _write(self, text: str) -> None:
         self._out.write(escape(text))
 
-    def _quoted(self, mark: str, may_hold_mark: bool) -> Reading[None]:
+    def _python_argument(self) -> Reading[None]:
+        """Templates write it as it is, so only in a valid literal is a backslash an escape."""
+        scan, out, start = self._scan, self._out, self._scan.mark()
+        yield from scan.until(("'", "\\"), self._write)
+        held = scan.mark()
+        unescaped = yield from out.captured(self._quoted("'", may_hold_mark=True))
+        is_literal = _PYTHON_LITERAL.fullmatch(scan.since(start))
+        out.write(unescaped if is_literal else escape(scan.since(held).removesuffix("'")))
+
+    def _quoted(self, mark: str, *, may_hold_mark: bool = False) -> Reading[None]:
         scan = self._scan
         while stop := (yield from scan.until((mark, "\\"), self._write)):
             scan.take(1)

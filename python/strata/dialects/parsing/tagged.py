@@ -37,7 +37,7 @@ class TaggedReader:
     """With `is_constrained`, nothing more may be asked of the model than the call's own text."""
 
     def __init__(
-        self, scan: Scanner, calls: Calls, syntax: Tagged, out: Arguments, *, is_constrained: bool
+        self, scan: Scanner, calls: Calls, syntax: Tagged, out: Arguments, is_constrained: bool
     ) -> None:
         self._scan, self._calls, self._syntax, self._out = scan, calls, syntax, out
         self._is_constrained = is_constrained
@@ -118,7 +118,7 @@ class TaggedReader:
         if not any(map(out.awaits, out.declared)) or (yield from scan.sees("<")):
             raise MalformedError
         start, stops = scan.mark(), value_stops(self._calls, self._syntax)
-        yield from scan.until(stops, lambda text: None)
+        yield from scan.until(stops)
         is_closed = yield from self._sees_close()
         if not (scan.rewind(start) and is_closed):
             raise MalformedError
