@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from strata.request import Omission
 from strata.tokens import Tokens
 
 StopReason = Literal["end", "tool_calls", "length", "stop_string", "cancelled"]
@@ -128,6 +129,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     repairs: tuple[Repair, ...] = ()
     broken_calls: tuple[BrokenCall, ...] = ()
     unenforced: tuple[Unenforced, ...] = ()
+    omitted: tuple[Omission, ...] = ()
 
     @property
     def read_tokens(self) -> int:

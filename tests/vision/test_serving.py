@@ -163,7 +163,8 @@ def test_a_stored_response_keeps_its_image_for_another_process(tmp_path):
     ],
 )
 def test_what_cannot_be_shown_gets_a_note_and_a_warning(server, block, note, caplog):
-    assert chat(server, block).is_success
+    omitted = chat(server, block).json()["strata"]["omitted"]
+    assert [o["reason"][: len(note)] for o in omitted if o["kind"] == "image"] == [note]
     assert f"[image omitted: {note}" in server.text_of(server.last.prompt_ids.tolist())
     assert "a note stands in" in caplog.text
 

@@ -54,7 +54,6 @@ class PromptBuilder:
         self,
         conversation: Conversation,
         scope: bytes,
-        *,
         note: str = "",
         image_source: ImageSource | None = None,
     ) -> Prompt:

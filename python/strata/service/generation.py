@@ -108,11 +108,13 @@ class Generation:
             )
             misses, reread = (*report.misses, miss), report.reread_tokens + lost
             report = replace(report, misses=misses, reread_tokens=reread)
+        images = self._prepared.images
         report = replace(
             report,
             repairs=sampled.repairs,
             broken_calls=sampled.broken_calls,
             unenforced=sampled.unenforced,
+            omitted=(*self._prepared.request.omitted, *(images.omitted if images else ())),
         )
         return sampled, Finished(
             sampled.reason,

@@ -152,13 +152,12 @@ class Service:
         prompt = with_defaults(request, self.settings).prompt
         if isinstance(prompt, RawPrompt):
             return self._builder.raw(prompt)
-        return self._build(request, prompt).ids.tokens
+        return self._build(request, prompt, self._images_of(request)).ids.tokens
 
-    def _build(self, request: Request, conversation: Conversation) -> Prompt:
-        note, image_source = answer_note(request), self._images_of(request)
-        return self._builder.build(
-            conversation, request.scope.key, note=note, image_source=image_source
-        )
+    def _build(
+        self, request: Request, conversation: Conversation, images: RequestImages | None
+    ) -> Prompt:
+        return self._builder.build(conversation, request.scope.key, answer_note(request), images)
 
     def _images_of(self, request: Request) -> RequestImages | None:
         if self._image_cache and isinstance(request.prompt, Conversation) and request.prompt.images:
@@ -167,17 +166,17 @@ class Service:
 
     def _prepare(self, request: Request) -> Prepared:
         self._decoders.check(request)
-        prompt = None
+        prompt, images = None, self._images_of(request)
         if isinstance(request.prompt, RawPrompt):
             tokens = self._builder.raw(request.prompt)
             expectation = Expectation("raw", len(tokens))
         else:
-            prompt = self._build(request, request.prompt)
+            prompt = self._build(request, request.prompt, images)
             tokens, expectation = prompt.ids.tokens, self._explainer.expect(prompt)
         room = self.context_tokens - len(tokens)
         if room < 1:
             raise ContextOverflowError(len(tokens), self._builder.max_prompt_tokens)
-        return Prepared(request, tokens, room, expectation, prompt, self._images_of(request))
+        return Prepared(request, tokens, room, expectation, prompt, images)
 
     def _job_for(self, request: Request, reply: EventStream) -> tuple[Job, Prepared]:
         prepared = self._prepare(request)
