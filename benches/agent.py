@@ -95,7 +95,7 @@ class Agent:
 
     def unique(self, tokens: int) -> str:
         """Text that no cache has seen."""
-        return filler(tokens, (self.name, self.scene.context_tokens, next(self._numbers)))
+        return filler(tokens, (self.name, self.lap, self.scene.context_tokens, next(self._numbers)))
 
     def result(self) -> str:
         return self.unique(self.scene.result_tokens)

@@ -69,7 +69,7 @@ def local_entrants(llama_server: Path | None) -> dict[str, Entrant]:
         entrants |= {
             "llama-server": llama((*_READING, *_NEW, *_COLD)),
             "llama-server-alt": llama(
-                (*CHARTED, *_COPYING, "prose", "thin-new", "thin-cold", "thin-loop"), *off
+                (*CHARTED, *_COPYING, "prose", "thin-new", "thin-cold"), *off
             ),
             "llama-server-ngram-mod": llama(
                 (*_COPYING, "thin-loop"), *off, "--spec-type", "ngram-mod"
@@ -121,7 +121,8 @@ class Plan:
         return {name: servers for name, servers in pairs.items() if servers}
 
     def turns(self) -> int:
-        timed = len(self.contexts) * sum(map(len, self.servers_of(WORKLOADS).values()))
+        workloads = self.servers_of(WORKLOADS).items()
+        timed = len(self.contexts) * sum(len(s) * WORKLOADS[name].laps for name, s in workloads)
         tests = self.servers_of(SPEED_TESTS)
         return timed + sum(len(servers) * self.laps(test) for test, servers in tests.items())
 

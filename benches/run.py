@@ -137,12 +137,18 @@ class Run:
         self._progress.update()
 
     def _workload(self, stage: Stage, workload: str, servers: list[str]) -> None:
-        rows, order = [], list(self._plan.entrants).index
-        for server in servers:
-            bare = stage.bare if server == min(servers, key=order) else None
-            with self._turn(f"{stage.scene.context_tokens:,} tokens, {workload}, {server}"):
-                rows.append(self._measure(stage.agent(server, workload), bare))
-        rows.sort(key=lambda row: order(row.server))
+        by_server: dict[str, Row] = {}
+        order = list(self._plan.entrants).index
+        for lap in range(WORKLOADS[workload].laps):
+            for server in servers[:: -1 if lap % 2 else 1]:
+                bare = stage.bare if server == min(servers, key=order) and not lap else None
+                with self._turn(f"{stage.scene.context_tokens:,} tokens, {workload}, {server}"):
+                    agent = stage.agent(server, workload)
+                    agent.lap = lap
+                    row = self._measure(agent, bare)
+                    if by_server.setdefault(server, row) is not row:
+                        by_server[server].samples += row.samples
+        rows = sorted(by_server.values(), key=lambda row: order(row.server))
         for row in rows:
             row.limit = rows[0].limit
         self.results.rows += rows

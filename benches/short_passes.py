@@ -15,11 +15,12 @@ from benches.agent import BRIEF, Agent, Messages, text
 from benches.client import Json, Reply, WorkloadError
 from benches.results import Figures
 from benches.servers import Server
-from benches.shapes import PAYLOAD, THINKING
+from benches.shapes import PAYLOAD
 
 CONTEXT_TOKENS = 30_000
 PREPARED_TOKENS = 100_000
 _COLD_TOKENS = 8192
+_NEW_TOKENS = 128
 _AGENTS = 4
 # Qwen3.5's model card, for coding.
 _CARD: Json = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0, "seed": None}
@@ -46,7 +47,7 @@ def _counted(agent: Agent, name: str, measure: Callable[[], float]) -> Figures:
 
 
 def _think(agent: Agent, topic: str, sampling: Json) -> Reply:
-    fields = _CARD | sampling | {"max_tokens": THINKING, "cache_salt": topic}
+    fields = _CARD | sampling | {"tools": None, "max_tokens": _NEW_TOKENS, "cache_salt": topic}
     return agent.send([text("user", topic)], fields)
 
 

@@ -97,9 +97,9 @@ class SpeedTest:
 
 def _on_shape(shape: str) -> dict[str, SpeedTest]:
     return {
-        f"{shape}-new": SpeedTest(short_passes.new_text, shape),
+        f"{shape}-new": SpeedTest(short_passes.new_text, shape, laps=3),
         f"{shape}-cold": SpeedTest(short_passes.cold_prefill, shape),
-        f"{shape}-loop": SpeedTest(short_passes.tool_loop, shape),
+        f"{shape}-loop": SpeedTest(short_passes.tool_loop, shape, laps=2),
     }
 
 
@@ -110,7 +110,7 @@ SPEED_TESTS = {
     "misses": SpeedTest(writing.misses, "fixture", laps=5),
     "raw": SpeedTest(raw, "small"),
     **_on_shape("thin"),
-    "thin-preparing": SpeedTest(short_passes.preparing, "thin"),
+    "thin-preparing": SpeedTest(short_passes.preparing, "thin", laps=2),
     **{name: test for shape in GPU_SHAPES for name, test in _on_shape(shape).items()},
     "round": SpeedTest(writing.agent_round, "trained", laps=2),
     "prose": SpeedTest(writing.prose, "trained", laps=4),

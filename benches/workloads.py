@@ -21,6 +21,8 @@ class Workload:
     run: Callable[[Agent, int], None]
     # It only appends, to a conversation that is still live.
     appends: bool = False
+    # The servers take so many turns. A close ratio needs more.
+    laps: int = 1
 
 
 def drop_reasoning(turn: Json) -> Json:
@@ -150,9 +152,9 @@ def budget_then_edit(agent: Agent, rounds: int) -> None:
 
 # In running order: those that leave the shared opening in every cache come first.
 WORKLOADS = {
-    "faithful": Workload("a client that changes nothing", tool_loop, appends=True),
+    "faithful": Workload("a client that changes nothing", tool_loop, appends=True, laps=3),
     "reasoning-dropped": Workload(
-        "the reasoning is dropped", partial(tool_loop, replay=drop_reasoning), appends=True
+        "the reasoning is dropped", partial(tool_loop, replay=drop_reasoning), appends=True, laps=3
     ),
     "keys-sorted": Workload(
         "the arguments' keys are sorted", partial(tool_loop, replay=sort_keys), appends=True
