@@ -15,22 +15,12 @@ struct Entry<T> {
     used: u64,
 }
 
+#[derive(Default)]
 pub struct Forest<T> {
     entries: HashMap<Key, Entry<T>>,
     leaves: BTreeSet<(u64, Key)>,
     clock: u64,
     size_bytes: usize,
-}
-
-impl<T> Default for Forest<T> {
-    fn default() -> Self {
-        Self {
-            entries: HashMap::new(),
-            leaves: BTreeSet::new(),
-            clock: 0,
-            size_bytes: 0,
-        }
-    }
 }
 
 impl<T> Forest<T> {

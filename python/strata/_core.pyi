@@ -15,50 +15,20 @@ class Budget:
     CHECKPOINTS: ClassVar[Budget]
 
 @final
-class Found:
-    @property
-    def held_tokens(self) -> int: ...
-    @property
-    def position(self) -> int: ...
-    @property
-    def checkpoint(self) -> int | None: ...
-
-@final
-class Span:
-    @property
-    def segment(self) -> int: ...
-    @property
-    def start(self) -> int: ...
-    @property
-    def end(self) -> int: ...
-
-@final
-class Placement:
-    """`tokens` follow the first `start` tokens of the path that the segment `base` ends."""
-
-    @property
-    def is_checkpoint(self) -> bool: ...
-    @property
-    def base(self) -> int | None: ...
-    @property
-    def start(self) -> int: ...
-    @property
-    def tokens(self) -> Tokens: ...
-    @property
-    def kinds(self) -> int: ...
-
-@final
 class StateIndex:
     """The trie and the eviction order. An item is the id, never 0, of a segment or checkpoint."""
 
     def __new__(cls, segments: bool, checkpoints: bool) -> StateIndex: ...
-    def node_count(self) -> int: ...
     def total(self, budget: Budget) -> int: ...
-    def find(self, scope: bytes, tokens: Tokens) -> Found: ...
-    def spans(self, scope: bytes, tokens: Tokens, start: int) -> list[Span]:
-        """The segments under the held part of `tokens[start:]`, in order."""
+    def find(self, scope: bytes, tokens: Tokens) -> tuple[int, int, int | None]:
+        """How many are held, the deepest position that can be restored, and its checkpoint."""
 
-    def placement(self, item: int) -> Placement | None: ...
+    def spans(self, scope: bytes, tokens: Tokens, start: int) -> list[tuple[int, int, int]]:
+        """The segments under the held part of `tokens[start:]`, in order, each with its range."""
+
+    def placement(self, item: int) -> tuple[bool, int, int | None, int, Tokens] | None:
+        """`is_checkpoint`, `kinds`, `base`, `start` and `tokens`, as in a file's header."""
+
     def tokens(self, item: int) -> Tokens | None:
         """From the root to the item's end."""
 

@@ -119,7 +119,7 @@ class Settings:
     prompt_cache: int | None = None
     checkpoint_every: int | None = None
     live_ckpt_min: int = 1024
-    # A check mode that reads every prompt from zero.
+    # A check mode that prefills every prompt from zero.
     ckpt_reread: bool = False
     # Off only to measure what frontiers give: turns are then rendered from the client's copy.
     frontiers: bool = True

@@ -32,5 +32,5 @@ mod _core {
     #[pymodule_export]
     use super::sampling::{Cut, Picker};
     #[pymodule_export]
-    use super::state::{Budget, Found, Placement, Span, StateIndex};
+    use super::state::{Budget, StateIndex};
 }

@@ -1,10 +1,9 @@
 //! The index of segments and checkpoints.
 
-use numpy::{IntoPyArray, PyArray1};
+use numpy::IntoPyArray;
 use pyo3::prelude::*;
 
 use super::{NewTokens, Tokens};
-use crate::Token;
 use crate::state::{self, ItemId, Kinds};
 
 #[pyclass(frozen, eq, hash, from_py_object, rename_all = "SCREAMING_SNAKE_CASE")]
@@ -25,28 +24,9 @@ impl From<Budget> for state::Budget {
     }
 }
 
-#[pyclass(frozen, get_all)]
-pub struct Found {
-    held_tokens: usize,
-    position: usize,
-    checkpoint: Option<ItemId>,
-}
-
-#[pyclass(frozen, get_all)]
-pub struct Span {
-    segment: ItemId,
-    start: usize,
-    end: usize,
-}
-
-#[pyclass(frozen, get_all)]
-pub struct Placement {
-    is_checkpoint: bool,
-    base: Option<ItemId>,
-    start: usize,
-    tokens: Py<PyArray1<Token>>,
-    kinds: u8,
-}
+type Found = (usize, usize, Option<ItemId>);
+type Span = (ItemId, usize, usize);
+type Placement<'py> = (bool, u8, Option<ItemId>, usize, NewTokens<'py>);
 
 #[pyclass]
 pub struct StateIndex(state::StateIndex);
@@ -62,45 +42,24 @@ impl StateIndex {
         }))
     }
 
-    fn node_count(&self) -> usize {
-        self.0.node_count()
-    }
-
     fn total(&self, budget: Budget) -> u64 {
         self.0.total(budget.into())
     }
 
     fn find(&self, scope: &[u8], tokens: Tokens) -> PyResult<Found> {
         let found = self.0.find(scope, tokens.as_slice()?);
-        Ok(Found {
-            held_tokens: found.held_tokens,
-            position: found.position,
-            checkpoint: found.checkpoint,
-        })
+        Ok((found.held_tokens, found.position, found.checkpoint))
     }
 
     fn spans(&self, scope: &[u8], tokens: Tokens, start: usize) -> PyResult<Vec<Span>> {
         let spans = self.0.spans(scope, tokens.as_slice()?, start).into_iter();
-        let convert = |state::Span {
-                           segment,
-                           start,
-                           end,
-                       }| Span {
-            segment,
-            start,
-            end,
-        };
-        Ok(spans.map(convert).collect())
+        Ok(spans.map(|at| (at.segment, at.start, at.end)).collect())
     }
 
-    fn placement(&self, py: Python, item: ItemId) -> Option<Placement> {
-        self.0.placement(item).map(|placement| Placement {
-            is_checkpoint: placement.is_checkpoint,
-            base: placement.base,
-            start: placement.start,
-            tokens: placement.tokens.into_pyarray(py).unbind(),
-            kinds: placement.kinds.0,
-        })
+    fn placement<'py>(&self, py: Python<'py>, item: ItemId) -> Option<Placement<'py>> {
+        let at = self.0.placement(item)?;
+        let tokens = at.tokens.into_pyarray(py);
+        Some((at.is_checkpoint, at.kinds.0, at.base, at.start, tokens))
     }
 
     fn tokens<'py>(&self, py: Python<'py>, item: ItemId) -> Option<NewTokens<'py>> {

@@ -109,10 +109,6 @@ impl StateIndex {
         }
     }
 
-    pub fn node_count(&self) -> usize {
-        self.trie.node_count()
-    }
-
     pub fn total(&self, budget: Budget) -> u64 {
         self.items.total(budget)
     }

@@ -207,7 +207,7 @@ fn the_index_agrees_with_a_list_and_leaks_nothing() {
         while !scenario.model.is_empty() {
             scenario.evict();
         }
-        assert_eq!(scenario.index.node_count(), 0, "seed {seed}");
+        assert_eq!(scenario.index.trie.node_count(), 0, "seed {seed}");
     }
 }
 
@@ -245,5 +245,5 @@ fn forks_that_are_gone_leave_no_nodes() {
         let fork = index.add_segment(SCOPE, &[&trunk[..at], &[-1]].concat(), at);
         index.remove(fork.unwrap());
     }
-    assert_eq!(index.node_count(), 2);
+    assert_eq!(index.trie.node_count(), 2);
 }

@@ -8,7 +8,7 @@ import pytest
 from strata.engine.state.checkpoints import CheckpointPolicy
 from strata.engine.state.memory import Memory
 from strata.errors import EngineError
-from strata.store import Pin
+from strata.store import StateStore
 from strata.store.state.folder import StateFolder
 from tests.engine.rig import PATIENCE_SECONDS, SOME_MEMORIES, Client, join, words
 from tests.store.fakes import load
@@ -117,18 +117,19 @@ def test_files_that_cannot_be_read_now_cost_one_prefill_and_stay(
 
 
 def test_no_pin_outlives_a_fault(start, monkeypatch):
-    rig, pins, make = start(), set(), Pin.__init__
+    rig, pins, make = start(), set(), StateStore.pin
 
-    def counted(pin, release):
-        pins.add(pin)
-        make(pin, lambda: (pins.discard(pin), release()))
+    def counted(*arguments):
+        pins.add(pin := make(*arguments))
+        pin.callback(pins.discard, pin)
+        return pin
 
     done = CheckpointPolicy.take_due
 
     def fail_at_the_end(policy, sequence, *rest):
         return done(policy, sequence, *rest) if len(sequence.tokens) < 20 else 1 / 0
 
-    monkeypatch.setattr(Pin, "__init__", counted)
+    monkeypatch.setattr(StateStore, "pin", counted)
     monkeypatch.setattr(CheckpointPolicy, "take_due", fail_at_the_end)
     client = rig.submit(words(20, 2))
     rig.wait()

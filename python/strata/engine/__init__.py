@@ -8,10 +8,4 @@ from strata.engine.engine import Engine
 from strata.engine.job import Driver, Job, Reuse
 from strata.engine.setup.fit import fitted
 
-__all__ = [
-    "Driver",
-    "Engine",
-    "Job",
-    "Reuse",
-    "fitted",
-]
+__all__ = ["Driver", "Engine", "Job", "Reuse", "fitted"]

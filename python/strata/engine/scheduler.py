@@ -90,10 +90,16 @@ class Scheduler:
         self._make_room()
         self._load_state()
         parts = self._encoded_images()
-        if chunks := self._passes.plan([slot for slot in self._running if not slot.loader], parts):
-            self._evaluate(chunks)
-        else:
+        chunks = self._passes.plan([slot for slot in self._running if not slot.loader], parts)
+        if not chunks:
             self._inbox.wait(None, or_until=self._can_go_on)
+        elif self._moves_down(chunks):
+            return
+        elif any(chunk.draft for chunk in chunks):
+            with self._passes.drafting(chunks):
+                self._run_pass(chunks)
+        else:
+            self._run_pass(chunks)
 
     def forget(self, scope: bytes, tokens: Tokens) -> None:
         """Drop the state that begins with `tokens`, and the read-aheads that would save it anew."""
@@ -149,8 +155,9 @@ class Scheduler:
         job, start = candidate.job, candidate.start
         self._starting = job
         if resumed := self._cache.resume(job, start):
+            sequence, loader = resumed
             stops, pin = self._policy.plan(job, start), self._cache.store.pin(job.scope, job.tokens)
-            slot = Slot(job, resumed.sequence, stops, pin, start, resumed.loader, self._batches)
+            slot = Slot(job, sequence, stops, pin, start, loader, self._batches)
             self._waiting.line_of(job).remove(job)
             self._running.append(slot)
         self._starting = None
@@ -204,15 +211,6 @@ class Scheduler:
         """False while all that runs waits for the encoder."""
         waits = [slot.job.encoding.is_waiting for slot in self._running]
         return self._may_admit or not (waits and all(waits))
-
-    def _evaluate(self, chunks: Sequence[Chunk]) -> None:
-        if self._moves_down(chunks):
-            return
-        if any(chunk.draft for chunk in chunks):
-            with self._passes.drafting(chunks):
-                self._run_pass(chunks)
-        else:
-            self._run_pass(chunks)
 
     def _run_pass(self, chunks: Sequence[Chunk]) -> None:
         began = time.monotonic()

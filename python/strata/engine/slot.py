@@ -1,5 +1,6 @@
 """A job while it runs."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from strata.engine.job import Job
@@ -7,7 +8,7 @@ from strata.engine.state.cache import Start
 from strata.engine.state.checkpoints import Stops
 from strata.engine.state.loader import Loader
 from strata.engine.state.sequences import LiveSequence
-from strata.store import CheckpointKind, Pin
+from strata.store import CheckpointKind
 
 
 @dataclass(eq=False, slots=True)
@@ -17,7 +18,7 @@ class Slot:
     job: Job
     sequence: LiveSequence
     stops: Stops
-    pin: Pin
+    pin: ExitStack[None]
     start: Start
     # Set while its state is still coming from the store. It takes part in no batch until then.
     loader: Loader | None

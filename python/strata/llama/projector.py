@@ -46,7 +46,7 @@ class Projector:
 
     def __init__(self, weights: Weights, settings: Settings) -> None:
         assert settings.mmproj
-        # Of a slice, where the model must read that in one piece.
+        # Of a slice, where the model must prefill that in one piece.
         self.most_cells: int | None = None
         params: Any = mtmd.mtmd_context_params_default()
         self._gpu = gpu = _gpu_of(weights, settings)

@@ -7,15 +7,8 @@ May import: the Rust core, and monitor.
 from strata._core import Record
 from strata.store.records.store import RecordStore
 from strata.store.state.restore import Restore
-from strata.store.state.store import Pin, StateStore
-from strata.store.state.types import (
-    Blob,
-    Body,
-    CheckpointKind,
-    Layout,
-    Match,
-    Segment,
-)
+from strata.store.state.store import StateStore
+from strata.store.state.types import Blob, Body, CheckpointKind, Layout, Match, Segment
 
 __all__ = [
     "Blob",
@@ -23,7 +16,6 @@ __all__ = [
     "CheckpointKind",
     "Layout",
     "Match",
-    "Pin",
     "Record",
     "RecordStore",
     "Restore",

@@ -42,4 +42,6 @@ def _within_a_piece(weights: Weights, settings: Settings, piece_tokens: int) -> 
                 log.info("an image takes at most %d tokens; a larger -ub allows more", piece_tokens)
             return projector
         projector.close()
-    raise StartupError(f"this model reads an image in one piece, so it needs -ub {cells} or more")
+    raise StartupError(
+        f"this model prefills an image in one piece, so it needs -ub {cells} or more"
+    )

@@ -36,13 +36,6 @@ class Start:
         return self.base.tokens if self.base else 0
 
 
-@dataclass(frozen=True)
-class Resumed:
-    sequence: LiveSequence
-    # Brings in what the store has to add, if anything.
-    loader: Loader | None
-
-
 class StateCache:
     def __init__(
         self, memory: Memory, live: LiveSequences, store: StateStore, *, enabled: bool
@@ -87,8 +80,8 @@ class StateCache:
         is_at_tip = not base.sequence.busy and len(base.sequence.tokens) == position
         return base.tokens == position and (is_at_tip or not self.has_checkpoints)
 
-    def resume(self, job: Job, start: Start) -> Resumed | None:
-        """Give the job a sequence with what is live of `start`. None if the rest was just lost."""
+    def resume(self, job: Job, start: Start) -> tuple[LiveSequence, Loader | None] | None:
+        """A sequence with what is live of `start`, and a loader for any rest. None if lost."""
         tokens = job.tokens[: start.position]
         # Asked now, since taking a sequence changes the answer.
         is_live = self._is_ready(start.base, start.position) if start.base else not start.position
@@ -101,11 +94,11 @@ class StateCache:
         sequence = self._live.take(job.scope, job.slices, start.base)
         self._live.make_room(start.position - start.kept_tokens)
         if restore is None:
-            return Resumed(sequence, None)
+            return sequence, None
         if self._memory.layout is Layout.WHOLE:
             self._live.truncate(sequence, 0)
         loader = Loader(self._memory, self._live, self.store, job, sequence, restore, len(tokens))
-        return Resumed(sequence, loader)
+        return sequence, loader
 
     def save(
         self, sequence: LiveSequence, kind: CheckpointKind | None, logits: Logits | None = None

@@ -58,20 +58,21 @@ class Blobs:
     def drop(self, item: int) -> int:
         """Forget the item and all that rests on it, and say how many that were."""
         dropped = self.index.remove(item)
-        self._delete(dropped)
+        for each in dropped:
+            self._delete_file(self.entries.pop(each))
         return len(dropped)
 
     def cut(self, scope: bytes, tokens: Tokens) -> int | None:
         """Drop every path that begins with `tokens`. Gives a segment whose bytes go too far."""
         dropped, shortened = self.index.cut(scope, tokens)
-        self._delete(dropped)
+        for each in dropped:
+            self._delete_file(self.entries.pop(each))
         return shortened
 
-    def _delete(self, items: list[int]) -> None:
-        for item in items:
-            entry = self.entries.pop(item)
-            if entry.has_file and self.folder is not None:
-                self.folder.delete(entry.name)
+    def _delete_file(self, entry: Entry) -> None:
+        if entry.has_file and self.folder is not None:
+            self.folder.delete(entry.name)
+        entry.has_file = False
 
     def evict(self, item: int) -> None:
         self.evictions += self.drop(item)
@@ -89,9 +90,7 @@ class Blobs:
         if entry.body is None:
             self.evict(item)
             return
-        if entry.has_file and self.folder is not None:
-            self.folder.delete(entry.name)
-        entry.has_file = False
+        self._delete_file(entry)
         self.index.set_disk_bytes(item, None)
 
     def reserve_file(self, item: int) -> Header | None:
@@ -99,18 +98,19 @@ class Blobs:
         entry, place = self.entries.get(item), self.index.placement(item)
         if self.folder is None or entry is None or place is None or entry.body is None:
             return None
-        base = None if place.base is None else self.entries[place.base]
+        is_checkpoint, kinds, base_item, start, tokens = place
+        base = None if base_item is None else self.entries[base_item]
         if entry.has_file or (base is not None and not base.has_file):
             return None
         header = Header(
             fingerprint=self.folder.fingerprint,
             name=entry.name,
-            is_checkpoint=place.is_checkpoint,
-            kinds=place.kinds,
+            is_checkpoint=is_checkpoint,
+            kinds=kinds,
             scope=entry.scope,
             base=None if base is None else base.name,
-            start=place.start,
-            tokens=place.tokens,
+            start=start,
+            tokens=tokens,
             blob_bytes=entry.body.blob.nbytes,
             logits_count=0 if entry.body.logits is None else len(entry.body.logits),
         )

@@ -18,7 +18,7 @@ _MOST_PIECE_BYTES = 32 * MIB
 
 
 class RamLimit:
-    def __init__(self, blobs: Blobs, writer: Writer | None, settings: Settings) -> None:
+    def __init__(self, blobs: Blobs, writer: Writer, settings: Settings) -> None:
         self.ram_bytes = (settings.cache_ram_mib or 0) * MIB
         self._reserve_bytes = int(self.ram_bytes * _RESERVE)
         self.piece_bytes = min(max(self._reserve_bytes, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
@@ -66,13 +66,8 @@ class RamLimit:
         while self._index.total(Budget.CHECKPOINTS) > most and (
             victim := self._victim(Budget.CHECKPOINTS)
         ):
-            self.wait_for(victim)
+            self._writer.wait_for(victim)
             self._blobs.evict(victim)
-
-    def wait_for(self, item: int) -> None:
-        """Until dropping the item really frees its blob."""
-        if self._writer is not None:
-            self._writer.wait_for(item)
 
     def _free_bytes(self) -> int:
         return self.ram_bytes - self._index.total(Budget.RAM_BYTES)
@@ -81,15 +76,14 @@ class RamLimit:
         return self._index.victim(budget, self._blobs.incoming)
 
     def _is_free_to_go(self, item: int) -> bool:
-        is_being_written = self._writer is not None and self._writer.writing == item
-        is_wanted = is_being_written or self._index.is_durable(item)
+        is_wanted = self._writer.writing == item or self._index.is_durable(item)
         return self._blobs.entries[item].has_file or not is_wanted
 
     def _demote(self, item: int, *, wanted: bool) -> None:
         """Take an item out of RAM, giving it a file first if it is `wanted`."""
-        if self._writer is not None and wanted and not self._blobs.entries[item].has_file:
+        if wanted and not self._blobs.entries[item].has_file:
             self._writer.plan(self._index.unsaved_for(item))
             self._writer.wait()
-        self.wait_for(item)
+        self._writer.wait_for(item)
         if item in self._blobs.entries:
             self._blobs.release_ram(item)

@@ -6,7 +6,6 @@ from collections import deque
 from concurrent.futures import Executor, Future, wait
 from dataclasses import dataclass
 
-from strata._core import Span
 from strata.store.state.blobs import Blobs
 from strata.store.state.file import DamagedFileError
 from strata.store.state.ram_limit import RamLimit
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 class _Part:
     item: int
     # None for the checkpoint.
-    span: Span | None
+    span: range | None
     size_bytes: int
 
 
@@ -31,7 +30,7 @@ class Restore:
 
     def __init__(
         self,
-        items: dict[int, Span | None],
+        items: dict[int, range | None],
         blobs: Blobs,
         ram_limit: RamLimit,
         lock: threading.Condition,
@@ -65,7 +64,7 @@ class Restore:
         self._next.popleft()
         self._next_bytes -= part.size_bytes
         self._fetch()
-        return Segment(part.span.start, part.span.end, body.blob) if part.span else body
+        return Segment(part.span.start, part.span.stop, body.blob) if part.span else body
 
     def _fetch(self) -> None:
         with self._lock:

@@ -12,11 +12,11 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
+from contextlib import ExitStack
 
 import numpy as np
 
-from strata._core import Budget, Span
+from strata._core import Budget
 from strata.errors import EngineError
 from strata.monitor.stats import StoreStats
 from strata.settings import MIB, Settings
@@ -36,19 +36,6 @@ log = logging.getLogger(__name__)
 STRETCH_TOKENS = 2048
 
 
-class Pin:
-    """While it is held, the state that restores its tokens is the last to be evicted."""
-
-    def __init__(self, release: Callable[[], None]) -> None:
-        self.release = release
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
-
-
 class StateStore:
     """Used by one thread, except for `stats` and `purge`. It keeps blobs without a copy."""
 
@@ -59,7 +46,7 @@ class StateStore:
         folder = _open_folder(layout, fingerprint, settings)
         self._blobs = Blobs(layout, folder, settings.cache_disk_mib * MIB if folder else 0)
         self._index = self._blobs.index
-        self._writer = Writer(self._blobs, folder, self._lock, self._publish) if folder else None
+        self._writer = Writer(self._blobs, self._lock, self._publish)
         self._reader = ThreadPoolExecutor(1, "strata-fetch")
         self._root = settings.cache_dir / STATE_FOLDER if settings.cache_disk_mib else None
         self._stretch_tokens = max(STRETCH_TOKENS, settings.checkpoint_every or 0)
@@ -71,22 +58,21 @@ class StateStore:
 
     def match(self, scope: bytes, tokens: Tokens) -> Match:
         with self._lock:
-            found = self._index.find(scope, packed(tokens))
-            item = found.checkpoint
+            held_tokens, position, item = self._index.find(scope, packed(tokens))
             has_logits = item is not None and self._blobs.entries[item].has_logits
-            return Match(found.held_tokens, found.position, has_logits)
+            return Match(held_tokens, position, has_logits)
 
     def restore(self, scope: bytes, tokens: Tokens, start: int = 0) -> Restore | None:
         """The state of all of `tokens`, with segments from `start` on. None if it is not held."""
         tokens = packed(tokens)
         with self._lock:
-            found = self._index.find(scope, tokens)
-            if found.position != len(tokens):
+            _, position, checkpoint = self._index.find(scope, tokens)
+            if position != len(tokens):
                 return None
             spans = self._index.spans(scope, tokens, start)
-            items: dict[int, Span | None] = {span.segment: span for span in spans}
-            if found.checkpoint is not None:
-                items[found.checkpoint] = None
+            items: dict[int, range | None] = {item: range(*ends) for item, *ends in spans}
+            if checkpoint is not None:
+                items[checkpoint] = None
             if items:
                 self._index.touch(next(reversed(items)))
             return Restore(items, self._blobs, self._ram_limit, self._lock, self._reader)
@@ -123,9 +109,9 @@ class StateStore:
                 if logits is None or self._blobs.entries[old].has_logits:
                     return
                 # Take the one with logits instead.
-                place = self._index.placement(old)
-                kinds = place.kinds if place else kinds
-                self._ram_limit.wait_for(old)
+                if place := self._index.placement(old):
+                    _, kinds, *_ = place
+                self._writer.wait_for(old)
                 self._blobs.drop(old)
             item = self._index.add_checkpoint(scope, tokens, kinds)
             if item is not None:
@@ -145,7 +131,7 @@ class StateStore:
         with self._lock:
             item = None if is_segment else self._checkpoint_at(scope, tokens)
             if item is None and (spans := self._index.spans(scope, tokens, position - 1)):
-                item = spans[-1].segment
+                item, *_ = spans[-1]
             if item is not None:
                 self._blobs.drop(item)
                 self._publish()
@@ -156,9 +142,8 @@ class StateStore:
         `shorten` takes their last token, and all after it, off a segment that begins earlier.
         """
         with self._lock:
-            if self._writer is not None:
-                self._writer.plan([])
-                self._writer.wait()
+            self._writer.plan([])
+            self._writer.wait()
             if (item := self._blobs.cut(scope, packed(tokens))) is not None:
                 self._shorten(item, shorten)
             self._publish()
@@ -173,8 +158,7 @@ class StateStore:
         self.wait_written()
         files = list(list_files(self._root))
         with self._lock:
-            writing = self._writer.writing if self._writer else None
-            entries = self._blobs.entries.items()
+            entries, writing = self._blobs.entries.items(), self._writer.writing
             used = {each.name.hex() for item, each in entries if each.has_file or item == writing}
         delete_scope((file for file in files if file.path.stem not in used), scope)
         with self._lock:
@@ -182,44 +166,34 @@ class StateStore:
                 self._blobs.folder.recount_foreign()
             self._publish()
 
-    def pin(self, scope: bytes, tokens: Tokens) -> Pin:
+    def pin(self, scope: bytes, tokens: Tokens) -> ExitStack[None]:
+        """Until it is closed, the state that restores `tokens` is the last to be evicted."""
+        pin: ExitStack[None] = ExitStack()
         with self._lock:
-            pin = self._index.pin(scope, packed(tokens))
-
-        def release() -> None:
-            with self._lock:
-                self._index.unpin(pin)
-
-        return Pin(release)
+            pin.callback(self._unpin, self._index.pin(scope, packed(tokens)))
+        return pin
 
     def idle(self) -> None:
         """Start to write what should outlive a restart."""
-        if self._writer is not None:
-            with self._lock:
-                self._writer.plan(self._index.unsaved(), sweep=True)
+        with self._lock:
+            self._writer.plan(self._index.unsaved(), sweep=True)
 
     def busy(self) -> None:
         """Stop writing after the file in hand."""
-        if self._writer is not None:
-            with self._lock:
-                self._writer.plan([])
+        with self._lock:
+            self._writer.plan([])
 
     def wait_written(self) -> None:
         """Until the writes that have been started are done."""
-        if self._writer is not None:
-            with self._lock:
-                self._writer.wait()
-
-    def close(self) -> None:
-        if self._writer is None or self._blobs.folder is None:
-            return
-        self.idle()
         with self._lock:
             self._writer.wait()
-            self._writer.stop()
-        self._writer.join()
+
+    def close(self) -> None:
+        self.idle()
+        self._writer.close()
         self._reader.shutdown(cancel_futures=True)
-        self._blobs.folder.close()
+        if self._blobs.folder is not None:
+            self._blobs.folder.close()
 
     def stats(self) -> StoreStats:
         """From any thread, without waiting for the disk."""
@@ -230,14 +204,18 @@ class StateStore:
                 self._lock.release()
         return self._stats
 
+    def _unpin(self, pin: int) -> None:
+        with self._lock:
+            self._index.unpin(pin)
+
     def _checkpoint_at(self, scope: bytes, tokens: Tokens) -> int | None:
-        found = self._index.find(scope, tokens)
-        return found.checkpoint if found.position == len(tokens) else None
+        _, position, checkpoint = self._index.find(scope, tokens)
+        return checkpoint if position == len(tokens) else None
 
     def _admit(self, item: int, scope: bytes, body: Body, *, is_restorable: bool) -> None:
         self._blobs.hold(item, scope, body)
         self._ram_limit.admit(item, body.size_bytes)
-        if self._writer is not None:
+        if self._blobs.folder is not None:
             due = [] if self._writer.failing else self._ram_limit.next_to_go()
             if is_restorable and self._index.unsaved_tokens(item) >= self._stretch_tokens:
                 due += self._index.unsaved_for(item)
@@ -260,7 +238,7 @@ class StateStore:
         self._blobs.keep_in_ram(item, body)
         self._blobs.release_disk(item)
         self._ram_limit.admit(item, body.size_bytes)
-        if self._writer is not None and had_file:
+        if had_file:
             self._writer.plan(self._index.unsaved_for(item))
 
     def _publish(self) -> None:
@@ -273,7 +251,7 @@ class StateStore:
             ram_budget_bytes=self._ram_limit.ram_bytes,
             disk_bytes=self._blobs.disk_bytes,
             disk_budget_bytes=self._blobs.disk_budget_bytes,
-            written_bytes=0 if self._writer is None else self._writer.written_bytes,
+            written_bytes=self._writer.written_bytes,
             segments=len(self._blobs.entries) - checkpoints,
             checkpoints=checkpoints,
             evictions=self._blobs.evictions,

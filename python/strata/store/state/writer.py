@@ -6,34 +6,29 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from strata.store.state.blobs import Blobs
-from strata.store.state.folder import StateFolder
 
 log = logging.getLogger(__name__)
 
 
 class Writer:
-    """Every method but `join` is called with `lock` held, which is let go only to wait or write.
+    """Every method but `close` is called with `lock` held, which is let go only to wait or write.
 
     The queue holds ids, not blobs: an item that is dropped before its turn costs nothing.
+    Without a folder the thread ends at once, and nothing waits for it.
     """
 
     def __init__(
-        self,
-        blobs: Blobs,
-        folder: StateFolder,
-        lock: threading.Condition,
-        changed: Callable[[], None],
+        self, blobs: Blobs, lock: threading.Condition, changed: Callable[[], None]
     ) -> None:
         self.written_bytes = 0
         self.failing = False
         self._blobs = blobs
-        self._folder = folder
         self._lock = lock
         self._changed = changed
         self._queue: deque[int] = deque()
         self.writing: int | None = None
         self._sweep_after = False
-        self._stopping = False
+        self._stopping = blobs.folder is None
         self._thread = threading.Thread(target=self._run, name="strata-store", daemon=True)
         self._thread.start()
 
@@ -51,12 +46,15 @@ class Writer:
         """Until the thread does not hold the item's blob."""
         self._lock.wait_for(lambda: self.writing != item)
 
-    def stop(self) -> None:
+    def close(self) -> None:
+        with self._lock:
+            self.wait()
+            self._stop()
+        self._thread.join()
+
+    def _stop(self) -> None:
         self._stopping = True
         self._lock.notify_all()
-
-    def join(self) -> None:
-        self._thread.join()
 
     def _has_work(self) -> bool:
         return not self._stopping and (bool(self._queue) or self._sweep_after)
@@ -72,7 +70,7 @@ class Writer:
             finally:
                 # Even after a fault here, nobody may wait for this thread.
                 self.writing = None
-                self.stop()
+                self._stop()
 
     def _step(self) -> None:
         if self._queue:
@@ -87,31 +85,28 @@ class Writer:
 
     def _write(self, item: int) -> None:
         header = self._blobs.reserve_file(item)
-        entry = self._blobs.entries.get(item)
-        if header is None or entry is None or entry.body is None:
+        entry, folder = self._blobs.entries.get(item), self._blobs.folder
+        if folder is None or header is None or entry is None or entry.body is None:
             return
         failure = None
         self.writing = item
         self._lock.release()
         try:
-            self._folder.write(header, entry.body)
+            folder.write(header, entry.body)
         except (OSError, MemoryError) as error:
             failure = str(error) or "out of memory"
         finally:
             self._lock.acquire()
             self.writing = None
         if failure is not None:
-            self._give_up(item, failure)
+            if not self.failing:
+                log.warning("cannot write cached state to %s: %s", folder.path, failure)
+            self.failing = True
+            self._blobs.index.set_disk_bytes(item, None)
+            self.plan([])
             return
         self.failing = False
         self.written_bytes += header.file_bytes
         entry.has_file = True
         if item not in self._blobs.entries:
-            self._folder.delete(header.name)
-
-    def _give_up(self, item: int, reason: str) -> None:
-        if not self.failing:
-            log.warning("cannot write cached state to %s: %s", self._folder.path, reason)
-        self.failing = True
-        self._blobs.index.set_disk_bytes(item, None)
-        self.plan([])
+            folder.delete(header.name)
