@@ -121,6 +121,8 @@ def test_a_batch_is_bounded_in_time(start, monkeypatch):
     monkeypatch.setattr(Context, "_process", at_ten_tokens_a_second)
     rig.assert_exact(rig.ask(words(704, 1)))
     assert rig.batches == [[512], [64], [64], [64]]
+    rig.ask(words(704, 2), is_seeded=True)
+    assert rig.batches == [[512], [192]]
 
 
 def test_no_draft_is_longer_than_allowed_or_passes_the_replys_limit(start, monkeypatch):

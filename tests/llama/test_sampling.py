@@ -225,6 +225,7 @@ def test_the_request_outranks_the_gguf_which_outranks_llama_cpp():
         "general.sampling.temp": "0.600000",
         "general.sampling.top_k": "20",
         "general.sampling.min_p": "nonsense",
+        "general.sampling.mirostat": "7",
     }
     options = chain_options(Sampling(top_k=7, seed=0), recommended_options(metadata.get), 4096)
     assert options == replace(DEFAULTS, temperature=0.6, top_k=7)

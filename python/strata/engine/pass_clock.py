@@ -27,6 +27,8 @@ class PassClock:
         if memory.is_on_host:
             speed = _WEIGHTS_PER_THREAD_SECOND * context.options.threads
             self._bound(speed / context.parameter_count())
+        # For a request with a seed, whose batches must not depend on timing.
+        self.untimed_batch_tokens = self.batch_tokens
 
     def note(self, arrivals: list[int], tokens: int, rows: int, *, is_decode: bool) -> None:
         """Just after a pass for the jobs with these places in the order of arrival."""

@@ -46,7 +46,8 @@ class Passes:
         if len(chunks) == len(slots) > 0:
             chunks.sort(key=_BY_SEQUENCE)
             return self._planner.with_drafts(chunks, len(slots))
-        batch_tokens, pending = self.clock.batch_tokens, [slot.pending_tokens for slot in slots]
+        pending, is_seeded = [s.pending_tokens for s in slots], any(s.job.is_seeded for s in slots)
+        batch_tokens = self.clock.untimed_batch_tokens if is_seeded else self.clock.batch_tokens
         at_text = [slot for slot in slots if not slot.image]
         # An image shares no batch, so it takes turns with the rest.
         if parts and (first := min([*parts, *at_text], key=lambda slot: slot.last_batch)) in parts:

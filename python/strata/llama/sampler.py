@@ -7,6 +7,7 @@ then choose among those what they would have chosen from the whole row.
 import math
 import secrets
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -45,13 +46,13 @@ _METADATA_KEYS = {
 
 
 def recommended_options(metadata: Callable[[str], str | None]) -> ChainOptions:
-    """The GGUF's own sampling settings, and llama.cpp's for the rest."""
+    """The GGUF's own sampling settings that are valid, and llama.cpp's for the rest."""
     given: dict[str, Any] = {}
     for name, (key, kind) in _METADATA_KEYS.items():
-        try:
-            given[name] = kind(float(metadata(f"general.sampling.{key}") or ""))
-        except (ValueError, OverflowError):
-            continue
+        with suppress(ValueError, OverflowError, InvalidRequestError):
+            value = {name: kind(float(metadata(f"general.sampling.{key}") or ""))}
+            _check(ChainOptions(**value))
+            given |= value
     return ChainOptions(**given)
 
 
