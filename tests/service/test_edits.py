@@ -79,7 +79,8 @@ def test_after_a_redaction_reasoning_returns_only_if_sent_or_cited(
         "cited": replace(turn, reasoning=""),
     }[replay]
     messages += [turn, *results(turn)]
-    assert agent.ask(messages, max_tokens=1).prompt.count("swordfish") == 2
+    before = agent.ask(messages, max_tokens=1).prompt
+    assert before.count("swordfish") == (1 if replay == "rewritten" else 2)
 
     messages[3] = Result(messages[3].call_id, "[redacted]")
     answer = agent.ask(messages)
@@ -90,6 +91,24 @@ def test_after_a_redaction_reasoning_returns_only_if_sent_or_cited(
     following = agent.ask([*messages, answer.turn, *results(answer.turn)], max_tokens=1)
     following.assert_floor()
     assert following.prompt.count("swordfish") == returns
+
+
+@pytest.mark.parametrize("is_sealed", [False, True])
+def test_an_edit_of_the_reasoning_alone_reaches_the_model(agent, is_sealed):
+    # On Responses the agent sends a summary, which beside an id may be in other words.
+    is_sealed &= agent.protocol is not RESPONSES
+    messages, _ = agent.loop(START, 1)
+    first = agent.ask(messages, say=thought("So it is swordfish.", call_text(path="a")))
+    turn = first.turn if is_sealed else forgetful(first.turn)
+    messages += [first.turn, *results(turn)]
+    for shown in ("So it is [redacted].", "So it is."):
+        messages[4] = replace(turn, reasoning=shown)
+        answer = agent.ask(messages)
+        assert "swordfish" not in answer.prompt and shown in answer.prompt
+        assert answer.cached_tokens >= len(first.prompt_ids) - SLACK_TOKENS
+        messages += [answer.turn, *results(answer.turn)]
+        agent.ask(messages, max_tokens=1).assert_floor()
+    assert "[redacted]" not in answer.prompt
 
 
 def test_the_ids_of_a_turns_other_items_do_not_cite_its_reasoning(server_with):

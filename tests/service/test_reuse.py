@@ -18,7 +18,7 @@ from tests.support.agent import (
     thought,
     with_arguments,
 )
-from tests.support.protocols import CHAT, PROTOCOLS, Result, Text, system, user
+from tests.support.protocols import CHAT, PROTOCOLS, RESPONSES, Result, Text, system, user
 from tests.support.server import serve
 from tests.support.sweeps import sweep
 
@@ -39,9 +39,22 @@ def replay(agent, say, change):
     assert_continues(first, agent.ask([*START, turn, *results(turn)]))
 
 
-@pytest.mark.parametrize("reasoning", [None, "", "Something else entirely."])
-def test_dropped_or_changed_reasoning_costs_nothing(agent, reasoning):
-    replay(agent, None, lambda turn: replace(turn, reasoning=reasoning, seal=None))
+@pytest.mark.parametrize("reasoning", [None, "", " ", "\nMy  own\nplan. "])
+def test_dropped_or_respaced_reasoning_costs_nothing(agent, reasoning):
+    said = thought("My own plan.", CALL)
+    replay(agent, said, lambda turn: replace(turn, reasoning=reasoning, seal=None))
+
+
+def test_a_summary_in_other_words_costs_nothing(server_with):
+    agent = Agent(server_with(), RESPONSES)
+    first = agent.ask(START)
+    messages = [*START, first.turn, *results(first.turn)]
+    body = agent.body(messages)
+    body["input"][2] |= {
+        "content": None,
+        "summary": [{"type": "summary_text", "text": "In short."}],
+    }
+    assert_continues(first, agent.send(body, messages=messages))
 
 
 def test_reasoning_under_another_key_costs_nothing(server_with):
@@ -245,6 +258,9 @@ def test_a_cut_off_answer_is_continued_after_its_thinking(server_with):
     second = agent.ask([*START, forgetful(first.turn)], say=" and so on.")
     assert second.prompt_ids == first.prompt_ids + first.reply_ids
     assert (second.read_tokens, second.turn.text) == (1, " and so on.")
+    assert agent.ask([*START, first.turn], max_tokens=1).prompt_ids == second.prompt_ids
+    edited = agent.ask([*START, replace(first.turn, reasoning="Brief.")], max_tokens=1)
+    assert edited.prompt.endswith(thought("<think>\nBrief.", first.turn.text))
 
 
 def test_a_conversation_keeps_its_cache_across_protocols(server_with):

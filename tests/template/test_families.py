@@ -166,6 +166,24 @@ def test_a_late_system_message_stays_in_place(server, name, after):
         assert answer.misses == []
 
 
+def test_a_prefill_keeps_its_reasoning(server, name):
+    thinking, agent = Loop(server, name).thinking, DryAgent(server)
+    given = {"prefill_reasoning": "My own plan"}
+    answer = agent.ask(START, say=" four.", prefill="It is", **given)
+    assert (answer.turn.text, answer.turn.reasoning) == (" four.", None)
+    if not thinking:
+        assert answer.prompt.endswith("It is")
+        return
+    lead = thinking.closing + server.format.dialect.text_header
+    opened = rf"{re.escape(thinking.open.strip())}\s*My own plan"
+    assert re.search(rf"{opened}{re.escape(lead)}It is\Z", answer.prompt)
+    answer = agent.ask(START, say=f" is good.{lead}Four.", **given)
+    assert re.search(rf"{opened}\Z", answer.prompt)
+    assert (answer.turn.text, answer.turn.reasoning) == ("Four.", " is good.")
+    whole = Turn("Four.", reasoning="My own plan is good.")
+    assert agent.ask([*START, whole, user("Sure?")]).body["strata"]["match"] == "history"
+
+
 def test_an_edited_call_reaches_the_model(server, name):
     loop = Loop(server, name, lambda turn: with_arguments(forgetful(turn), path="elsewhere"))
     first = loop.round(0)

@@ -53,6 +53,8 @@ class DecoderFactory:
         prompt, choice = request.prompt, request.tool_choice
         if isinstance(prompt, Conversation):
             compiler, prefill = self._chat, prompt.prefill
+            # Reasoning with no text after it leaves the thinking open.
+            opening = opening if prefill else opening.removesuffix(prompt.prefill_reasoning)
         else:
             compiler, prefill, tools = self._raw, "", ()
         markers = compiler.markers

@@ -12,7 +12,13 @@ from strata.dialects.detection import (
     detect_by_tokens,
     speaks_of_a_syntax,
 )
-from strata.dialects.dialect import Calls, Dialect, text_opening, thinking_is_open
+from strata.dialects.dialect import (
+    Calls,
+    Dialect,
+    text_opening,
+    thinking_is_closed,
+    thinking_is_open,
+)
 from strata.dialects.families import DIALECTS, FALLBACK
 from strata.dialects.spelling import example_call, spell_calls
 
@@ -28,5 +34,6 @@ __all__ = [
     "speaks_of_a_syntax",
     "spell_calls",
     "text_opening",
+    "thinking_is_closed",
     "thinking_is_open",
 ]

@@ -24,6 +24,10 @@ class Thinking:
     off_options: tuple[tuple[str, object], ...] = ()
 
     @property
+    def opening(self) -> str:
+        return self.open + self.before_close
+
+    @property
     def closing(self) -> str:
         return self.before_close + self.close + self.after_close
 
@@ -178,6 +182,11 @@ def thinking_is_open(dialect: Dialect, opening: str) -> bool:
     """Whether a generation prompt leaves the model inside its thinking."""
     thinking = dialect.thinking
     return thinking is not None and opening.rstrip().endswith(thinking.open.strip())
+
+
+def thinking_is_closed(dialect: Dialect, opening: str) -> bool:
+    """Whether a generation prompt ends the thinking, as it does to turn that off."""
+    return dialect.thinking is not None and opening.rstrip().endswith(dialect.thinking.close)
 
 
 def text_opening(dialect: Dialect, opening: str) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from strata.dialects import text_opening
+from strata.dialects import text_opening, thinking_is_closed, thinking_is_open
 from strata.errors import ContextOverflowError
 from strata.images.ids import MARK, starts_of
 from strata.prompt.frontier import Frontier, digest
@@ -81,7 +81,7 @@ class Assembly:
         self._image_starts: list[int] = []
 
     def build(
-        self, prefill: str = "", cut_off: Frontier | None = None, note: str = ""
+        self, prefill: Message | None = None, cut_off: Frontier | None = None, note: str = ""
     ) -> Assembled:
         """`cut_off` is the turn whose text the prefill is. `note` is said once in a tool loop."""
         base = self._inputs.continued_turn(self._history, self._frame.style)
@@ -107,16 +107,10 @@ class Assembly:
             self._messages = self._with_note(note)
             text = self._rest(None) or ""
         opening = self._format.opening(text, self._frame)
-        if prefill:
-            lead = text_opening(self._format.dialect, opening)
-            dialect, thought = self._format.dialect, self._thought_of(cut_off, opening)
-            if dialect.thinking and thought is not None:
-                self._add(text)
-                self._parts.append(thought)
-                text, lead = "", dialect.thinking.after_close + dialect.text_header
-            text += lead + self._format.tokenizer.escape(prefill)
-            opening += lead + prefill
-        self._add(text)
+        if prefill is None:
+            self._add(text)
+        else:
+            opening += self._add_with_prefill(text, opening, prefill, cut_off)
         flags = self._flags
         system_end = flags[0] if flags and not continued else None
         return Assembled(
@@ -128,6 +122,27 @@ class Assembly:
             note_digest,
             tuple(sorted(self._image_starts)),
         )
+
+    def _add_with_prefill(
+        self, text: str, opening: str, prefill: Message, cut_off: Frontier | None
+    ) -> str:
+        """Returns what now follows the generation prompt."""
+        dialect, escape = self._format.dialect, self._format.tokenizer.escape
+        thinking, thinks = dialect.thinking, self._frame.style.thinks
+        start, reasoning, lead = "", "", text_opening(dialect, opening)
+        if thinking and (thought := self._thought_of(cut_off, opening)) is not None:
+            self._add(text)
+            self._parts.append(thought)
+            text, lead = "", thinking.after_close + dialect.text_header
+        elif thinking and thinks and prefill.reasoning and not thinking_is_closed(dialect, opening):
+            start = "" if thinking_is_open(dialect, opening) else thinking.opening
+            reasoning, lead = prefill.reasoning, thinking.closing + dialect.text_header
+        if prefill.text:
+            reasoning = reasoning.strip()
+        else:
+            lead = ""
+        self._add(text + start + escape(reasoning) + lead + escape(prefill.text))
+        return start + reasoning + lead + prefill.text
 
     def _with_note(self, note: str) -> list[Message]:
         """It is flagged, since a later rendering, which lacks it, differs from there on."""

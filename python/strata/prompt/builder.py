@@ -37,7 +37,8 @@ class Prompt:
     tools: Sequence[Tool]
     tool_digests: dict[str, bytes]
     tools_key: str
-    prefill: str
+    # The start of the reply, as the client gave it.
+    prefill: Message | None
     image_source: ImageSource | None
 
 
@@ -86,22 +87,14 @@ class PromptBuilder:
         continued = self._inputs.continued_turn(history, style)
         today = continued.frontier.turn.today if continued else date.today()
         frame = Frame(listed, style, today)
-        cut = resolver.cut_off_turn(history.key, conversation.prefill)
-        ids = Assembly(self._inputs, scope, history, frame, image_source).build(
-            conversation.prefill, cut, note
-        )
+        prefill = Message("assistant", conversation.prefill, conversation.prefill_reasoning)
+        if cut := resolver.cut_off_turn(history.key, prefill):
+            prefill = Message("assistant", prefill.text, cut.turn.reasoning)
+        given = prefill if prefill.text or prefill.reasoning.strip() else None
+        ids = Assembly(self._inputs, scope, history, frame, image_source).build(given, cut, note)
         match = _match(history, messages)
         return Prompt(
-            scope,
-            ids,
-            match,
-            history,
-            frame,
-            tools,
-            digests,
-            tools_key,
-            conversation.prefill,
-            image_source,
+            scope, ids, match, history, frame, tools, digests, tools_key, given, image_source
         )
 
     def keep_tools(self, prompt: Prompt) -> None:
@@ -129,16 +122,16 @@ class PromptBuilder:
 
     def remember(self, prompt: Prompt, turn_id: str, sampled: Sampled) -> Frontier:
         """Record the turn that was generated after `prompt`."""
-        ids = prompt.ids
-        texts = sampled.texts
+        ids, texts, reasoning = prompt.ids, sampled.texts, sampled.reasoning
         if prompt.prefill:
-            texts = (prompt.prefill + "".join(texts[:1]), *texts[1:])
+            texts = (prompt.prefill.text + "".join(texts[:1]), *texts[1:])
+            reasoning = prompt.prefill.reasoning + reasoning
         payload = Payload(
             reply_start=len(ids.tokens),
             thinking_end=len(ids.tokens) + sampled.reasoning_tokens,
             thinking="prefilled" if prompt.prefill else self._thinking(ids.opening, sampled),
             whole=sampled.whole,
-            reasoning=sampled.reasoning,
+            reasoning=reasoning,
             texts=texts,
             calls=sampled.calls,
             call_labels=sampled.call_labels,

@@ -73,6 +73,15 @@ class Frontier(Struct, frozen=True, gc=False):
     def shares_a_call_id(self, message: Message) -> bool:
         return not {c.id for c in self.turn.calls}.isdisjoint(c.id for c in message.calls)
 
+    def is_contradicted_by(self, message: Message) -> bool:
+        """Whether the client rewrote the reasoning. Clients send it back as it was, or drop it."""
+        sent, sampled = message.reasoning, self.turn.reasoning
+        if not sent or sent == sampled or (message.is_summarised and message.cites_reasoning):
+            return False
+        sent, sampled = "".join(sent.split()), "".join(sampled.split())
+        # A client that disconnected has only the start of it.
+        return sent not in ("", sampled) and (self.turn.whole or not sampled.startswith(sent))
+
     def looks_like(self, message: Message, tools: Mapping[str, Tool]) -> bool:
         """Whether the visible content is the same, apart from what clients do to any turn."""
         if len(self.turn.calls) != len(message.calls):

@@ -105,19 +105,21 @@ class Resolver:
         records = (self._records.named(self._scope, name) for name in names)
         return [Frontier.of(record) for record in records if record and record.payload]
 
-    def cut_off_turn(self, key: bytes, prefill: str) -> Frontier | None:
+    def cut_off_turn(self, key: bytes, prefill: Message) -> Frontier | None:
         """The turn after this history that a client asks to have continued."""
-        message = Message("assistant", prefill)
-        cut = (c for c in self._under(key) if not c.turn.whole) if prefill else ()
-        return next((c for c in cut if c.looks_like(message, self._tools)), None)
+        cut = (c for c in self._under(key) if not c.turn.whole) if prefill.text else ()
+        alike = (c for c in cut if c.looks_like(prefill, self._tools))
+        return next((c for c in alike if not c.is_contradicted_by(prefill)), None)
 
     def _resolve_turn(self, history: History, index: int) -> tuple[Message, bytes, bytes]:
         """The turn to show, its link in the chain, and its digest."""
         message = self._messages[index]
         known = self._find(history.key, index)
-        if known is None:
-            own = turn_digest(message.text, message.calls)
-            return message, own, own
+        if known is None or known.frontier.is_contradicted_by(message):
+            # The model sees the client's reasoning, so a change to that changes the history.
+            own, reasoning = turn_digest(message.text, message.calls), message.reasoning.strip()
+            link = digest(own, reasoning.encode()) if reasoning else own
+            return message, link, link if known else own
         history.known.append(known)
         frontier = known.frontier
         if known.relation == "same":

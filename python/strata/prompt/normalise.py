@@ -51,6 +51,7 @@ def _one_turn(parts: list[Message]) -> Message:
         calls=tuple(call for part in parts for call in part.calls),
         turn_ids=tuple(turn_id for part in parts for turn_id in part.turn_ids),
         cites_reasoning=any(part.cites_reasoning for part in parts),
+        is_summarised=any(part.is_summarised for part in parts),
     )
 
 

@@ -208,7 +208,7 @@ def _with_open_reasoning(messages: list[Message], thinking: Thinking) -> list[Me
         if message.role == "assistant" and not message.calls:
             break
         if message.reasoning:
-            thought = f"{thinking.open}{thinking.before_close}{message.reasoning}{thinking.closing}"
+            thought = thinking.opening + message.reasoning + thinking.closing
             shown[index] = replace(message, text=thought + message.text, reasoning="")
     return shown
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from enum import Enum, auto
 
-from strata.dialects.dialect import Dialect, Thinking, thinking_is_open
+from strata.dialects.dialect import Dialect, Thinking, thinking_is_closed, thinking_is_open
 from strata.dialects.parsing.answer import Answer
 from strata.dialects.parsing.calls import Offer
 from strata.dialects.parsing.scanner import Reading, Scanner, finish
@@ -53,7 +53,7 @@ class ReplyParser:
             after_marker=bool(dialect.thinking) and opening.endswith(dialect.think_close),
             is_verbatim=is_verbatim,
         )
-        if prefilled or not dialect.thinking or opening.rstrip().endswith(dialect.think_close):
+        if prefilled or not dialect.thinking or thinking_is_closed(dialect, opening):
             # Where the marker ends any message, it says nothing about thinking.
             may_think = not prefilled and dialect.think_close == dialect.message_end != ""
             self.phase = Phase.UNDECIDED if may_think else Phase.ANSWERING
