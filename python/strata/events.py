@@ -76,7 +76,7 @@ class TokenLogprobs(Struct, frozen=True):
 
 
 class Miss(Struct, frozen=True, omit_defaults=True):
-    """One reason for reading more than the floor."""
+    """One reason for prefilling more than the floor."""
 
     cause: Cause
     tokens: int
@@ -114,7 +114,7 @@ class Unenforced(Struct, frozen=True):
 class Report(Struct, frozen=True, omit_defaults=True):
     """How a request was served: `prompt_tokens = cached_tokens + new_tokens + reread_tokens`.
 
-    What a preempted request had to read again comes on top, in `reread_tokens`.
+    What a preempted request had to prefill again comes on top, in `reread_tokens`.
     """
 
     match: str
@@ -122,7 +122,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     cached_tokens: int
     new_tokens: int
     reread_tokens: int
-    # The part of `cached_tokens` that was read while idle, in expectation of this request.
+    # The part of `cached_tokens` that was prefilled while idle, in expectation of this request.
     read_ahead_tokens: int
     misses: tuple[Miss, ...]
     # Of the reply, once it has ended.

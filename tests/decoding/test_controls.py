@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from strata.dialects import DIALECTS, spell_calls
+from strata.dialects import DIALECTS
 from strata.dialects.formats import is_control
+from strata.dialects.spelling import spell_calls
 from strata.events import Repair
 from strata.request import RawPrompt, Tool
 from tests.support.replies import Speaker, each_dialect

@@ -2,7 +2,9 @@
 
 import pytest
 
-from strata.dialects import DIALECTS, spell_calls, text_opening
+from strata.dialects import DIALECTS
+from strata.dialects.dialect import text_opening
+from strata.dialects.spelling import spell_calls
 from strata.events import CallDelta, CallEnd, CallStart, ReasoningDelta, TextDelta
 from strata.request import Conversation, RawPrompt, Tool, ToolChoice
 from tests.support.agent import call_text

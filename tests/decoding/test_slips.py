@@ -2,8 +2,9 @@
 
 import pytest
 
-from strata.dialects import DIALECTS, spell_calls
+from strata.dialects import DIALECTS
 from strata.dialects.dialect import Inline, Tagged
+from strata.dialects.spelling import spell_calls
 from strata.events import BrokenCall, CallDelta, Repair
 from strata.request import JsonOutput, Tool, ToolChoice
 from tests.support.agent import call_text

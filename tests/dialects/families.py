@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from datetime import date
 from functools import cache
 
-from strata.dialects import Dialect, detect
+from strata.dialects import Dialect
+from strata.dialects.detection import detect
 from strata.request import ToolCall
 from strata.template.jinja import Template
 from tests.support.assets import template_path

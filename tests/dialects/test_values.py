@@ -6,9 +6,10 @@ import re
 import numpy as np
 import pytest
 
-from strata.dialects import DIALECTS, spell_calls
+from strata.dialects import DIALECTS
 from strata.dialects.dialect import PYTHON, Inline, Tagged
 from strata.dialects.formats import MARKER
+from strata.dialects.spelling import spell_calls
 from strata.events import CallEnd, CallStart
 from strata.request import Tool, ToolChoice
 from tests.support.replies import Script, Speaker, each_dialect

@@ -2,7 +2,8 @@
 
 import pytest
 
-from strata.dialects import DIALECTS, example_call, spell_calls
+from strata.dialects import DIALECTS
+from strata.dialects.spelling import example_call, spell_calls
 from strata.request import Conversation, Tool
 from strata.template.format import ChatFormat, Frame
 from strata.template.probing import DAY, QUESTION, TOOL, tool_round

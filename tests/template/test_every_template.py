@@ -6,7 +6,8 @@ from itertools import product
 
 import pytest
 
-from strata.dialects import example_call, thinking_is_open
+from strata.dialects.dialect import thinking_is_open
+from strata.dialects.spelling import example_call
 from strata.errors import StartupError
 from strata.template.probing import UNREADABLE
 from tests.support.agent import results

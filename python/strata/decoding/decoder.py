@@ -2,7 +2,7 @@
 
 Strata may add tokens of its own to the live reply: to close the thinking when its budget is spent
 or when the model ends its turn inside it, to go on where it ends with nothing said, and to open a
-call that the request demands. They are evaluated like sampled ones, so nothing is read again.
+call that the request demands. They are evaluated like sampled ones, so nothing is prefilled.
 """
 
 from collections import deque

@@ -2,7 +2,6 @@
 
 from collections import deque
 from itertools import islice
-from typing import Protocol
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -12,22 +11,6 @@ from strata.dialects.formats import first_word
 from strata.errors import InvalidRequestError
 
 _MOST_FORCED_TOKENS = 256
-
-
-class TokenMask(Protocol):
-    @property
-    def is_complete(self) -> bool:
-        """Whether the turn may end here."""
-
-    def allows(self, token: int) -> bool:
-        """For a token that does not end the turn. Much cheaper than `mask`."""
-
-    def mask(self) -> Mask: ...
-
-    def forced(self) -> list[int]:
-        """The text that must come next, in the tokens that the model is likeliest to use."""
-
-    def accept(self, token: int) -> None: ...
 
 
 class GrammarMask:
@@ -40,6 +23,7 @@ class GrammarMask:
 
     @property
     def is_complete(self) -> bool:
+        """Whether the turn may end here."""
         return self._matcher.is_accepting()
 
     def after(self, text: str) -> "GrammarMask | None":
@@ -51,6 +35,7 @@ class GrammarMask:
         return GrammarMask(matcher, self._tokenizer, self._markers)
 
     def allows(self, token: int) -> bool:
+        """For a token that does not end the turn. Much cheaper than `mask`."""
         return self._matcher.validate_tokens([token]) == 1
 
     def mask(self) -> Mask:
@@ -60,6 +45,7 @@ class GrammarMask:
         return allowed
 
     def forced(self) -> list[int]:
+        """The text that must come next, in the tokens that the model is likeliest to use."""
         self._forced = self._forced or deque(self._matcher.compute_ff_tokens())
         return list(islice(self._forced, _MOST_FORCED_TOKENS))
 
@@ -126,3 +112,6 @@ class ClosingMask:
             word = dialect.message_end if calls.address else ""
         could_be = word.encode().startswith(text) and word not in self._markers.specials
         return bool(word and text) and (text.startswith(word.encode()) or could_be)
+
+
+TokenMask = GrammarMask | ClosingMask

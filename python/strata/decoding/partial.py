@@ -42,10 +42,9 @@ class PartialReply:
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]
         if token == markers.close_token and phase is Phase.THINKING:
-            text = text.removesuffix(markers.dialect.think_close) + CLOSE_TOKEN
-        elif token in markers.controls:
-            parser.expect_control(text)
-        parser.feed(text)
+            parser.feed(text.removesuffix(markers.dialect.think_close) + CLOSE_TOKEN)
+        else:
+            parser.feed(text, is_control=token in markers.controls)
         self.output.flush()
         if parser.phase is Phase.THINKING:
             self.reasoning_closed = False

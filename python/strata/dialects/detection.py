@@ -16,7 +16,6 @@ from strata.request import ToolCall
 
 # A call with no opener comes straight after the role's name and any marker that ends its header.
 _ROLE_HEADER = re.compile(r"assistant(<\|end_header_id\|>|<\|header_end\|>)?")
-_SYNTAX_TALK = re.compile(r"call|invoke|format|respond|reply|return|action", re.IGNORECASE)
 _MAX_EXAMPLE_GAP = 60
 
 
@@ -45,11 +44,6 @@ def detect_by_instructions(text: str, source: str) -> Dialect | None:
     # One family's call may be a part of another's.
     best = max(rows, key=lambda row: len(_landmarks(row)), default=None)
     return best and _with_thinking(best, source)
-
-
-def speaks_of_a_syntax(text: str) -> bool:
-    """Whether tool instructions say how to write a call, in whatever syntax."""
-    return bool(_SYNTAX_TALK.search(text))
 
 
 def detect_by_tokens(special_tokens: Collection[str], source: str) -> Dialect | None:

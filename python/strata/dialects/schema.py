@@ -1,6 +1,7 @@
 """What a JSON schema says about the types of values. Schemas come from clients: any shape goes."""
 
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any
 from urllib.parse import unquote
 
@@ -80,15 +81,17 @@ def has_type(value: object, schema: object, root: Schema) -> bool:
 
 def schema_at(root: Schema, path: Iterable[str | None]) -> Schema:
     """The schema of a value within an object. In the path, None stands for an item of a list."""
-    schema = root
-    for key in path:
-        kind = "array" if key is None else "object"
-        options = [b for b in branches(schema, root) if kind in kinds(b, root)]
-        declared = [p[key] for o in options if key in (p := mapping(o.get("properties"))) and key]
-        if key is None:
-            declared = [None if "prefixItems" in o else o.get("items") for o in options]
-        schema = {"anyOf": declared or [o.get("additionalProperties") for o in options]}
-    return schema
+    return reduce(lambda schema, key: inner_schema(schema, key, root), path, root)
+
+
+def inner_schema(schema: Schema, key: str | None, root: Schema) -> Schema:
+    """That of a member, or with no key of an item."""
+    kind = "array" if key is None else "object"
+    options = [b for b in branches(schema, root) if kind in kinds(b, root)]
+    declared = [p[key] for o in options if key in (p := mapping(o.get("properties"))) and key]
+    if key is None:
+        declared = [None if "prefixItems" in o else o.get("items") for o in options]
+    return {"anyOf": declared or [o.get("additionalProperties") for o in options]}
 
 
 def declared_keys(parameters: Schema) -> set[str]:

@@ -16,6 +16,7 @@ import re
 import secrets
 from bisect import bisect_left, bisect_right
 from hashlib import blake2b
+from typing import Protocol
 
 import numpy as np
 from xxhash import xxh3_128_intdigest
@@ -32,6 +33,17 @@ LEAST_CELLS = 4
 _INSIDE = -(2**20)
 
 ImageKey = tuple[int, int]
+
+
+class ImageSource(Protocol):
+    """A request's images, as the code that does not import llama.cpp sees them."""
+
+    @property
+    def fingerprint(self) -> bytes:
+        """Of the projector and its settings, which decide an image's ids."""
+
+    def ids(self, digest: str) -> Tokens:
+        """What stands for an image in the prompt."""
 
 
 def digest_of(base64_text: str) -> str:

@@ -11,12 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from strata.dialects import text_opening, thinking_is_closed, thinking_is_open
+from strata.dialects.dialect import text_opening, thinking_is_closed, thinking_is_open
 from strata.errors import ContextOverflowError
-from strata.images.ids import MARK, starts_of
+from strata.images.ids import MARK, ImageSource, starts_of
 from strata.prompt.frontier import Frontier, digest
 from strata.prompt.history import History, KnownTurn
-from strata.prompt.image_source import ImageSource
 from strata.prompt.overflow import refuse_rendered
 from strata.request import Message
 from strata.store.records.store import RecordStore
@@ -236,7 +235,7 @@ class Assembly:
             text,
             mid_text=not first,
             cache_scope=self._scope if first else None,
-            images=images.__getitem__ if images else None,
+            images=self._image_source if images else None,
         )
         start = sum(map(len, self._parts))
         self._flags += (start + position for position in encoded.flags)

@@ -11,17 +11,17 @@ import msgspec
 import numpy as np
 
 from strata.decoding import Sampled
-from strata.dialects import thinking_is_open
+from strata.dialects.dialect import thinking_is_open
 from strata.errors import InvalidRequestError
+from strata.images.ids import ImageSource
 from strata.prompt.assembly import Assembled, Assembly, PromptInputs
 from strata.prompt.frontier import Frontier, Payload, digest, read_ahead_id, turn_digest
 from strata.prompt.history import History, Resolver
-from strata.prompt.image_source import ImageSource
 from strata.prompt.normalise import normalise
 from strata.prompt.overflow import refuse_raw, refuse_unrendered
 from strata.prompt.tools import document_name, listing_key, stored_tools, tool_digest
 from strata.request import Conversation, Message, RawPrompt, Tool
-from strata.template.format import Frame, Thinking
+from strata.template.format import Frame, ThinkingState
 from strata.tokens import Tokens
 
 
@@ -184,7 +184,7 @@ class PromptBuilder:
                 payload=b"",
             )
 
-    def _thinking(self, opening: str, sampled: Sampled) -> Thinking:
+    def _thinking(self, opening: str, sampled: Sampled) -> ThinkingState:
         if sampled.reasoning_tokens:
             return "closed" if sampled.reasoning_closed else "open"
         return "open" if thinking_is_open(self._format.dialect, opening) else "none"

@@ -14,7 +14,7 @@ from strata._core import Record
 from strata.prompt.arguments import canonical, same_arguments
 from strata.request import Message, Tool, ToolCall
 from strata.template.arguments import parse_arguments
-from strata.template.format import Thinking
+from strata.template.format import ThinkingState
 
 _ID_ALPHABET = string.ascii_letters + string.digits
 
@@ -29,7 +29,7 @@ class Payload(Struct, frozen=True, gc=False):
 
     reply_start: int
     thinking_end: int
-    thinking: Thinking
+    thinking: ThinkingState
     # False for a turn that was cut off, whose tokens hold more or less than the client got.
     whole: bool
     reasoning: str

@@ -11,6 +11,7 @@ from datetime import date
 
 import msgspec
 from cachetools import LRUCache
+from msgspec.structs import replace
 
 from strata.engine.job import Reuse
 from strata.events import Cause, Miss, Report
@@ -77,8 +78,7 @@ class Expectation:
         held = min(max(reuse.held_tokens, cached), known)
         misses = []
         if self.change is not None:
-            change = self.change
-            misses = [Miss(change.cause, old - known, change.detail, change.where, change.excerpt)]
+            misses = [replace(self.change, tokens=old - known)]
         else:
             old = known
         if reuse_off:
@@ -195,9 +195,8 @@ class Explainer:
         if turns:
             tail = self._inputs.format.tail(history.messages, max(turns), prompt.frame)
             if tail is not None:
-                images = prompt.image_source.ids if prompt.image_source else None
                 encode = self._inputs.format.tokenizer.encode
-                return len(encode(tail, mid_text=True, images=images).tokens)
+                return len(encode(tail, mid_text=True, images=prompt.image_source).tokens)
         related = nearest and (
             known >= _RELATED_TOKENS
             or _is_variant(prompt, nearest)

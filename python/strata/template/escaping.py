@@ -13,7 +13,7 @@ import re
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -21,16 +21,13 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache
 
-from strata.images.ids import MARK
+from strata.images.ids import MARK, ImageSource
 from strata.system.pacing import pace
 from strata.tokens import Tokens, Vocabulary, common_prefix
 
 _CACHED_CHARS = 4_000_000
 # A role header is a control token and at most this many more.
 _HEADER_TOKENS = 4
-
-# The ids of the image with a digest.
-ImageIds = Callable[[str], Tokens]
 
 
 def placeholder() -> str:
@@ -115,7 +112,7 @@ class PromptTokenizer:
         *,
         mid_text: bool,
         cache_scope: bytes | None = None,
-        images: ImageIds | None = None,
+        images: ImageSource | None = None,
     ) -> Encoded:
         """With `cache_scope`, messages that were tokenized in that scope before are looked up."""
         text = text.replace(self._hide, "")
@@ -145,13 +142,13 @@ class PromptTokenizer:
             for key in [key for key in self._chunks if key[0] == scope]:
                 del self._chunks[key]
 
-    def _tokenize(self, chunk: str, mid_text: bool, images: ImageIds | None = None) -> Tokens:
+    def _tokenize(self, chunk: str, mid_text: bool, images: ImageSource | None = None) -> Tokens:
         if images is None:
             return self._tokenize_text(chunk, mid_text)
         first, *rest = MARK.split(chunk)
         parts = [self._tokenize_text(first, mid_text)]
         for digest, text in zip(rest[::2], rest[1::2], strict=True):
-            parts += images(digest), self._tokenize_text(text, False)
+            parts += images.ids(digest), self._tokenize_text(text, False)
         return np.concatenate(parts)
 
     def _tokenize_text(self, chunk: str, mid_text: bool) -> Tokens:

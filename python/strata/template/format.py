@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 from msgspec.structs import replace
 
 from strata.dialects import DIALECTS
@@ -20,23 +20,16 @@ from strata.system.pacing import pace
 from strata.template.effort import with_known_effort
 from strata.template.escaping import PromptTokenizer, any_of, placeholder
 from strata.template.jinja import Template, TemplateRefusalError
-from strata.template.probing import (
-    ANSWER,
-    DAY,
-    FOLLOW_UP,
-    QUESTION,
-    SYSTEM,
-    TOOL,
-    probe,
-    tool_round,
-)
+from strata.template.probing import ANSWER, DAY, HISTORY, QUESTION, TOOL, probe, tool_round
 from strata.template.shaping import Shaper, flattened
 from strata.template.style import THINKING_SWITCHES, Style, options_of, probe_style
 from strata.tokens import Vocabulary
 
 # How a turn's thinking stands at the point where its sampled tokens are left.
 # After a prefill, the client's own text is among them.
-Thinking = Literal["open", "closed", "none", "prefilled"]
+ThinkingState = Literal["open", "closed", "none", "prefilled"]
+# What must come before a turn for its tail to be rendered right. The real tools go with the system.
+_TailNeeds = Literal["nothing", "system", "history"]
 
 _OPENING_CHARS = 80
 _STYLES_BYTES = 4 * MIB
@@ -67,25 +60,13 @@ class ChatFormat:
         self._sentinel = placeholder()
         ends = {vocabulary.piece(token).decode(errors="replace") for token in vocabulary.end_tokens}
         self._turn_end = any_of(filter(None, ends | set(self.dialect.turn_ends)))
-        self._styles: LRUCache[bytes, tuple[Style, int]] = LRUCache(
-            _STYLES_BYTES, getsizeof=lambda entry: entry[1]
-        )
-        self._lock = threading.Lock()
+        styles: LRUCache[Any, Style] = LRUCache(_STYLES_BYTES, _size_bytes)
+        self._style_for = cached(styles, lock=threading.Lock())(self._probe_style)
         self._tail_after_calls = self._probe_tail(tool_round(3))
         self._tail_after_answer = self._probe_tail([ANSWER, QUESTION])
 
     def style(self, conversation: Conversation) -> Style:
-        options = msgspec.json.encode(options_of(conversation), order="sorted")
-        with self._lock:
-            entry = self._styles.get(options)
-        if entry is None:
-            pace(len(options))
-            # Decoded JSON can take many times the room of its text.
-            entry = self._probe_style(options), 32 * len(options)
-            if entry[1] <= _STYLES_BYTES:
-                with self._lock:
-                    self._styles[options] = entry
-        return entry[0]
+        return self._style_for(msgspec.json.encode(options_of(conversation), order="sorted"))
 
     def whole(self, messages: Sequence[Message], frame: Frame) -> str:
         setting = frame.tools, frame.style.options, frame.today
@@ -96,16 +77,10 @@ class ChatFormat:
 
         None where the template gives that turn no end to go on from.
         """
-        method = self._tail_after_calls if messages[turn].calls else self._tail_after_answer
-        if method == "none":
-            return None
-        if method == "short":
-            return self._short_tail(messages, turn, frame)
-        if method == "framed":
-            return self._framed_tail(messages, turn, frame)
-        return self._tail(messages[:turn], messages[turn], messages[turn + 1 :], frame)
+        needs = self._tail_after_calls if messages[turn].calls else self._tail_after_answer
+        return needs and self._tail(messages, turn, frame, needs)
 
-    def visible_part(self, turn: Message, thinking: Thinking, frame: Frame) -> str | None:
+    def visible_part(self, turn: Message, thinking: ThinkingState, frame: Frame) -> str | None:
         """A turn's text and calls as they follow its thinking, without the end-of-turn marker."""
         if thinking == "prefilled":
             return None
@@ -137,17 +112,15 @@ class ChatFormat:
         end = self._turn_end.search(text)
         return text[: end.start()] if end else text
 
-    def _short_tail(self, messages: Sequence[Message], turn: int, frame: Frame) -> str | None:
-        stub = Frame([TOOL] if frame.tools else [], frame.style, frame.today)
-        return self._tail([QUESTION], messages[turn], messages[turn + 1 :], stub)
-
-    def _framed_tail(self, messages: Sequence[Message], turn: int, frame: Frame) -> str | None:
-        system = [message for message in messages[:1] if message.role == "system"]
-        return self._tail([*system, QUESTION], messages[turn], messages[turn + 1 :], frame)
-
     def _tail(
-        self, before: Sequence[Message], turn: Message, after: Sequence[Message], frame: Frame
+        self, messages: Sequence[Message], index: int, frame: Frame, needs: _TailNeeds
     ) -> str | None:
+        before, turn, after = messages[:index], messages[index], messages[index + 1 :]
+        if needs == "nothing":
+            before = [QUESTION]
+            frame = Frame([TOOL] if frame.tools else [], frame.style, frame.today)
+        elif needs == "system":
+            before = [*(message for message in messages[:1] if message.role == "system"), QUESTION]
         if len(turn.calls) > 1 and not self.traits.parallel_calls:
             return None
         # The stand-in keeps the calls: without them Gemma 4 drops the results and gpt-oss raises.
@@ -196,6 +169,7 @@ class ChatFormat:
             return render(messages, [acceptable(tool) for tool in tools])
 
     def _probe_style(self, encoded_options: bytes) -> Style:
+        pace(len(encoded_options))
         options = self.tokenizer.escape_json(msgspec.json.decode(encoded_options))
         thinking = self.dialect.thinking
 
@@ -216,17 +190,21 @@ class ChatFormat:
             thinks = render([QUESTION], True) == render([QUESTION], True, **switched_on)
         return probe_style(options, render, thinks)
 
-    def _probe_tail(self, ending: list[Message]) -> Literal["short", "framed", "full", "none"]:
-        """Whether a tail needs nothing, the system text and the real tools, or the history too."""
+    def _probe_tail(self, ending: list[Message]) -> _TailNeeds | None:
         frame = Frame([replace(TOOL, name="other_tool"), TOOL], self.style(Conversation(())), DAY)
-        history = [SYSTEM, QUESTION, *tool_round(1), ANSWER, FOLLOW_UP, *tool_round(2)]
-        tail = self._tail(history, ending[0], ending[1:], frame)
+        messages, index = [*HISTORY, *ending], len(HISTORY)
+        tail = self._tail(messages, index, frame, "history")
         # Then the end marker that was found belongs to a later message.
         if tail is None or ending[1].text not in tail:
-            return "none"
-        if self._short_tail(ending, 0, frame) == tail:
-            return "short"
-        return "framed" if self._framed_tail([SYSTEM, *ending], 1, frame) == tail else "full"
+            return None
+        if self._tail(messages, index, frame, "nothing") == tail:
+            return "nothing"
+        return "system" if self._tail(messages, index, frame, "system") == tail else "history"
+
+
+def _size_bytes(style: Style) -> int:
+    """Decoded JSON can take many times the room of its text."""
+    return 32 * len(msgspec.json.encode(style.options))
 
 
 def load_format(vocabulary: Vocabulary, source: str | None, settings: Settings) -> ChatFormat:

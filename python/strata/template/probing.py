@@ -1,18 +1,13 @@
 """Learn what a template can do, and which dialect it speaks, by rendering small conversations."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from itertools import product
 
-from strata.dialects import (
-    FALLBACK,
-    Dialect,
-    detect,
-    detect_by_instructions,
-    detect_by_tokens,
-    speaks_of_a_syntax,
-)
+from strata.dialects import FALLBACK, Dialect
+from strata.dialects.detection import detect, detect_by_instructions, detect_by_tokens
 from strata.dialects.dialect import Thinking
 from strata.errors import StartupError
 from strata.request import Message, Tool, ToolCall
@@ -41,6 +36,8 @@ ANSWER = Message("assistant", "ProbeAnswer", reasoning="ProbeConclusion")
 _LATE_SYSTEM = Message("system", "ProbeReminder")
 # The second is that of the GGUFs of SmolLM3 which were made before its template took `tools`.
 _TOOLS_VARIABLES = ("tools", "xml_tools")
+# Shows that tool instructions say how to write a call, in whatever syntax.
+_SYNTAX_TALK = re.compile(r"call|invoke|format|respond|reply|return|action", re.IGNORECASE)
 _ID_FORMS: tuple[IdForm, ...] = ("any", "nine_characters")
 
 
@@ -54,6 +51,9 @@ def tool_round(*numbers: int) -> list[Message]:
         for n, call in zip(numbers, calls, strict=True)
     )
     return [Message("assistant", reasoning="ProbeThought", calls=calls), *results]
+
+
+HISTORY = [SYSTEM, QUESTION, *tool_round(1), ANSWER, FOLLOW_UP, *tool_round(2)]
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class _Prober:
             # LFM2's leave the syntax to the model's training.
             or detect_by_tokens(self.tokenizer.special_tokens, source)
         )
-        if dialect is None and speaks_of_a_syntax(told):
+        if dialect is None and _SYNTAX_TALK.search(told):
             return Findings(plain, FALLBACK, UNREADABLE)
         own = replace(traits, writes_calls=False, lacks_syntax=dialect is None)
         own = replace(own, writes_results=self.shows(own, [QUESTION, *tool_round(1)], TOOL))

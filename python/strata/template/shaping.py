@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from strata.dialects import FALLBACK, Calls, example_call, spell_calls
-from strata.dialects.dialect import Thinking
+from strata.dialects import FALLBACK
+from strata.dialects.dialect import Calls, Thinking
 from strata.dialects.schema import kinds, listed, mapping
+from strata.dialects.spelling import example_call, spell_calls
 from strata.request import Message, Tool, ToolCall
 from strata.template.arguments import parse_arguments
 from strata.template.escaping import PromptTokenizer

@@ -9,9 +9,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from strata.request import Conversation, Message
-from strata.template.probing import ANSWER, FOLLOW_UP, QUESTION, SYSTEM, tool_round
+from strata.template.probing import ANSWER, HISTORY
 
-# Where a template has a switch for old reasoning, keeping it saves reading the history again.
+# Where a template has a switch for old reasoning, keeping it saves prefilling the history again.
 _KEEP_REASONING = {
     "preserve_thinking": True,
     "clear_thinking": False,
@@ -47,8 +47,7 @@ def probe_style(
     options: dict[str, Any], render: Callable[[Sequence[Message], bool], str], thinks: bool
 ) -> Style:
     """`render` takes messages and whether to add the generation prompt."""
-    full = [SYSTEM, QUESTION, *tool_round(1), ANSWER, FOLLOW_UP, *tool_round(2)]
-    history = full if thinks else [replace(message, reasoning="") for message in full]
+    history = HISTORY if thinks else [replace(message, reasoning="") for message in HISTORY]
     asked, looping, next_turn = history[:2], history[:4], history[:6]
     later = render(next_turn, True)
     keeps = (
@@ -58,7 +57,7 @@ def probe_style(
     )
     return Style(
         options,
-        key=blake2b(render(full, False).encode(), digest_size=16).digest(),
+        key=blake2b(render(HISTORY, False).encode(), digest_size=16).digest(),
         thinks=thinks,
         rewrites_history=not keeps,
         openings=tuple(_opening(render, messages) for messages in (asked, looping)),

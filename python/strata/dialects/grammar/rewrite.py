@@ -1,9 +1,8 @@
 """Schemas rewritten so that llguidance can take them."""
 
-from collections.abc import Callable
 from typing import Any
 
-from strata.dialects.schema import Schema, listed, mapping
+from strata.dialects.schema import Schema, listed
 
 HOLD_SCHEMAS = frozenset(
     {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
@@ -15,9 +14,20 @@ _LARGEST_BOUND = 9 * 10**18
 _CAP_A_NUMBER = frozenset({"const", "enum", "maximum", "exclusiveMaximum"})
 
 
-def normalised(schema: Schema) -> Schema:
-    """Without the spellings that llguidance misreads. It allows no value that was not allowed."""
-    return mapping(_mapped(schema, _normalised))
+def normalised(node: Any) -> Any:
+    """A copy without the spellings that llguidance misreads. It allows no value that was not."""
+    if isinstance(node, list):
+        return [normalised(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    copy = dict(node)
+    # Names and constants are not schemas.
+    for keyword, value in node.items():
+        if keyword in HOLD_SCHEMAS:
+            copy[keyword] = normalised(value)
+        elif keyword in HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+            copy[keyword] = {name: normalised(inner) for name, inner in value.items()}
+    return _respelled(copy)
 
 
 def demands_a_huge_negative(node: Any, is_demanded: bool = False) -> bool:
@@ -32,22 +42,7 @@ def demands_a_huge_negative(node: Any, is_demanded: bool = False) -> bool:
     return is_demanded and isinstance(node, int | float) and node < -_LARGEST_BOUND
 
 
-def _mapped(node: Any, change: Callable[[Schema], Schema]) -> Any:
-    """A copy with each schema in it changed. Names and constants are not schemas."""
-    if isinstance(node, list):
-        return [_mapped(item, change) for item in node]
-    if not isinstance(node, dict):
-        return node
-    copy = dict(node)
-    for keyword, value in node.items():
-        if keyword in HOLD_SCHEMAS:
-            copy[keyword] = _mapped(value, change)
-        elif keyword in HOLD_NAMED_SCHEMAS and isinstance(value, dict):
-            copy[keyword] = {name: _mapped(inner, change) for name, inner in value.items()}
-    return change(copy)
-
-
-def _normalised(node: Schema) -> Schema:
+def _respelled(node: Schema) -> Schema:
     # OpenAPI's spelling.
     if node.get("nullable") is True and isinstance(node.get("type"), str):
         del node["nullable"]

@@ -24,9 +24,11 @@ def escape(text: str) -> str:
 class Arguments:
     """What is written goes out at once, and cannot be taken back, unless it is captured."""
 
-    def __init__(self, write: Write, note: Note) -> None:
+    def __init__(self, write: Write, note: Note, *, is_constrained: bool = False) -> None:
         # The tool's, once its name is known.
         self.parameters: Schema = {}
+        # Then nothing more may be asked of the model than the call's own text.
+        self.is_constrained = is_constrained
         self.members: Members = {}
         # The keys that lead to the value being read.
         self.path: list[str | None] = []

@@ -55,7 +55,7 @@ class CallReader:
     ) -> None:
         self._scan, self._syntax, self._offer, self._sink = scan, syntax, offer, sink
         self._is_doubtful = is_doubtful
-        self._out = Arguments(self._write, self.note)
+        self._out = Arguments(self._write, self.note, is_constrained=offer.is_constrained)
         self._written: list[str] = []
         self._repairs: dict[RepairKind, None] = {}
         self._has_tail = True
@@ -164,16 +164,16 @@ class CallReader:
 
     def _arguments(self) -> Reading[None]:
         scan, syntax, out = self._scan, self._syntax, self._out
-        arguments, is_constrained = syntax.arguments, self._offer.is_constrained
+        arguments = syntax.arguments
         if isinstance(arguments, Inline):
             while stray := (yield from sees_stray(scan, syntax)):
                 scan.take(stray.length)
                 self.note("extra_tag")
             yield from self._inline(arguments)
         elif isinstance(arguments, Tagged):
-            yield from TaggedReader(scan, syntax, arguments, out, is_constrained).arguments()
+            yield from TaggedReader(scan, syntax, arguments, out).arguments()
         else:
-            yield from NestedReader(scan, syntax, arguments, out, is_constrained).arguments()
+            yield from NestedReader(scan, syntax, arguments, out).arguments()
 
     def _inline(self, syntax: Inline) -> Reading[None]:
         yield from self._scan.space()

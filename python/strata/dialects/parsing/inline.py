@@ -65,7 +65,7 @@ class InlineReader:
 
     def _string(self, mark: str) -> Reading[None]:
         scan, out = self._scan, self._out
-        kind = _CONTAINERS.get((yield from scan.peek((yield from scan.gap(len(mark))))))
+        kind = _CONTAINERS.get((yield from scan.next_char(len(mark))))
         if kind is None or "string" in out.kinds or kind not in out.kinds:
             yield from self._strings.read(mark)
             return

@@ -13,10 +13,7 @@ _EMPTY = {"string": '""', "array": "[]", "object": "{}", "null": "null"}
 
 
 class NestedReader:
-    def __init__(
-        self, scan: Scanner, calls: Calls, syntax: Nested, out: Arguments, is_constrained: bool
-    ) -> None:
-        self._is_constrained = is_constrained
+    def __init__(self, scan: Scanner, calls: Calls, syntax: Nested, out: Arguments) -> None:
         self._scan, self._syntax, self._out = scan, syntax, out
         self._ends = call_ends(calls)
 
@@ -26,7 +23,7 @@ class NestedReader:
             yield from self._members(out.members)
             if end := (yield from scan.sees_any(self._ends)):
                 # The call has ended too early.
-                if not (self._is_constrained or end.slots) and (
+                if not (out.is_constrained or end.slots) and (
                     yield from self._sees_open(end.length)
                 ):
                     raise MalformedError("ambiguous")

@@ -74,11 +74,8 @@ class ReplyParser:
         """Whether the thinking has run into a call, or into the first part of a marker."""
         return self._thought is not None and self._thought.holds_text
 
-    def expect_control(self, text: str) -> None:
-        self._scan.expect_control(text)
-
-    def feed(self, text: str) -> None:
-        self._scan.feed(text)
+    def feed(self, text: str, *, is_control: bool = False) -> None:
+        self._scan.feed(text, is_control=is_control)
         next(self._reading)
 
     def interrupt(self, accepts: Callable[[str], bool] = lambda calls: False) -> bool:

@@ -55,8 +55,7 @@ class Runs:
 
     def may_start(self) -> Reading[bool]:
         """Whether any call starts with the next character. Most lines need no closer look."""
-        scan = self._scan
-        return (yield from scan.peek((yield from scan.gap()))) in self._initials
+        return (yield from self._scan.next_char()) in self._initials
 
     @cached_property
     def _initials(self) -> set[str]:
@@ -147,7 +146,7 @@ class Runs:
             self.tool, repairs, is_first = call.name, [], False
             if (yield from self._closer(sink)):
                 return
-            if syntax.separator is None or (yield from self._ends_here()):
+            if syntax.separator is None or not (yield from scan.next_char()):
                 break
             start = scan.mark()
             yield from scan.skip(syntax.separator)
@@ -186,10 +185,6 @@ class Runs:
     def _ends_message(self) -> Reading[bool]:
         scan = self._scan
         return bool((yield from scan.sees_any(self._message_ends))) or (yield from scan.at_end())
-
-    def _ends_here(self) -> Reading[bool]:
-        offset = yield from self._scan.gap()
-        return not (yield from self._scan.peek(offset))
 
 
 @cache

@@ -75,14 +75,12 @@ class Scanner:
         scan.end()
         return scan
 
-    def feed(self, text: str) -> None:
+    def feed(self, text: str, *, is_control: bool = False) -> None:
+        if is_control:
+            start = self._taken_chars + self.pending_chars
+            self.controls.append(range(start, start + len(text)))
         self._text = self._text[self._at :] + text
         self._at = 0
-
-    def expect_control(self, text: str) -> None:
-        """Say that the text which is fed next is a control token."""
-        start = self._taken_chars + self.pending_chars
-        self.controls.append(range(start, start + len(text)))
 
     def is_control(self, offset: int = 0) -> bool:
         """Whether a control token starts that far ahead."""
@@ -196,6 +194,10 @@ class Scanner:
             offset += 1
         return offset
 
+    def next_char(self, offset: int = 0) -> Reading[str]:
+        """The first after any white space at `offset`; empty at the end."""
+        return (yield from self.peek((yield from self.gap(offset))))
+
     def has(self, text: str, offset: int = 0) -> Reading[bool]:
         """Whether exactly `text` lies ahead. Waits no longer than it takes to know."""
         while True:
@@ -245,8 +247,7 @@ class Scanner:
 
     def at_end(self, offset: int = 0) -> Reading[bool]:
         """Whether the model ends its turn here, apart from white space."""
-        offset = yield from self.gap(offset)
-        return not (yield from self.peek(offset)) and not self.cut
+        return not (yield from self.next_char(offset)) and not self.cut
 
     def _slot(self, slot: str, following: str, offset: int) -> Reading[str | None]:
         """Fill a slot: `key` and `any` take the rest of a line at most, the others one word."""

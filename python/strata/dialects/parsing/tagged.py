@@ -34,13 +34,8 @@ def typed(text: str, allowed: frozenset[str], out: Arguments) -> str:
 
 
 class TaggedReader:
-    """With `is_constrained`, nothing more may be asked of the model than the call's own text."""
-
-    def __init__(
-        self, scan: Scanner, calls: Calls, syntax: Tagged, out: Arguments, is_constrained: bool
-    ) -> None:
+    def __init__(self, scan: Scanner, calls: Calls, syntax: Tagged, out: Arguments) -> None:
         self._scan, self._calls, self._syntax, self._out = scan, calls, syntax, out
-        self._is_constrained = is_constrained
 
     def arguments(self) -> Reading[None]:
         scan, out = self._scan, self._out
@@ -75,7 +70,7 @@ class TaggedReader:
         while not (tag := (yield from self._sees_open(0))):
             if end := (yield from scan.sees_any(call_ends(self._calls))):
                 if (
-                    self._is_constrained
+                    out.is_constrained
                     or end.slots
                     or not (later := (yield from self._sees_open(end.length)))
                 ):
