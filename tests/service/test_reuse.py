@@ -45,6 +45,10 @@ def test_dropped_or_respaced_reasoning_costs_nothing(agent, reasoning):
     replay(agent, said, lambda turn: replace(turn, reasoning=reasoning, seal=None))
 
 
+def test_reasoning_filled_in_where_the_model_wrote_none_costs_nothing(agent):
+    replay(agent, thought("", CALL), lambda turn: replace(turn, reasoning="None.", seal=None))
+
+
 def test_a_summary_in_other_words_costs_nothing(server_with):
     agent = Agent(server_with(), RESPONSES)
     first = agent.ask(START)

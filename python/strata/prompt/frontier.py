@@ -76,7 +76,9 @@ class Frontier(Struct, frozen=True, gc=False):
     def is_contradicted_by(self, message: Message) -> bool:
         """Whether the client rewrote the reasoning. Clients send it back as it was, or drop it."""
         sent, sampled = message.reasoning, self.turn.reasoning
-        if not sent or sent == sampled or (message.is_summarised and message.cites_reasoning):
+        is_cited_summary = message.is_summarised and message.cites_reasoning
+        # Where the model wrote none, there is nothing to rewrite, and a client may fill the field.
+        if not (sent and sampled) or sent == sampled or is_cited_summary:
             return False
         sent, sampled = "".join(sent.split()), "".join(sampled.split())
         # A client that disconnected has only the start of it.
