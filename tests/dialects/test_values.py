@@ -166,3 +166,9 @@ def test_white_space_after_a_closing_tag_does_not_lift_the_grammar():
     outcome = Speaker(dialect).say(written.replace("</arg_value>", "</arg_value>\n  "), [strict])
     assert outcome.calls == [("save", {"path": "b.txt", "text": "hi"})]
     assert outcome.sampled.unenforced == ()
+
+
+def test_a_stray_tag_and_a_repeated_key_may_be_the_values_own():
+    dialect = DIALECTS["glm-4.7"]
+    value = "</arg_value></think><arg_key>text</arg_key><arg_value>"
+    assert not check(dialect, value, random.Random(0), Speaker(dialect))

@@ -52,11 +52,11 @@ class TaggedReader:
     def _may_be_text(self, key: str, written: str) -> bool:
         """Whether an argument's tag, with all that was `written` for it, may be the last string's.
 
-        A call needs its required arguments. Another counts only if its tag has no slip, and one
-        that the tool lacks only if it also stands where the syntax puts it.
+        A call needs each required argument once. Another counts only if its tag has no slip, and
+        one that the tool lacks only if it also stands where the syntax puts it.
         """
         out, open = self._out, self._syntax.open
-        if key in out.required:
+        if key in out.required and key not in out.members:
             return False
         is_unknown = bool(out.declared) and key not in out.declared
         if is_unknown and open[0].isspace() and not written[:1].isspace():
