@@ -7,7 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from tests.api.wire import PATHS, SCHEMA, body, counting_reads, floor_of, post, thought
+from tests.api.wire import PATHS, SCHEMA, body, counting_reads, floor_of, post, stream, thought
 from tests.support.agent import SLACK_TOKENS, call_text, filler
 from tests.support.replies import every_logprob
 
@@ -288,3 +288,13 @@ def test_llama_servers_own_fields_change_the_reply(server):
     ends = dict.fromkeys(server.vocabulary.end_tokens, 90)
     assert len(reply_ids(n_predict=5, logit_bias=ends)) < 5
     assert len(reply_ids(n_predict=5, logit_bias=ends, ignore_eos=True)) == 5
+
+
+@pytest.mark.parametrize("protocol", PATHS)
+def test_the_reply_names_what_was_left_out(server, protocol):
+    request = body(protocol, [{"type": "input_audio"}], tools=[{"type": "web_search"}], n_predict=1)
+    report = post(server, protocol, request)["strata"]
+    named = [(omission["kind"], omission["name"]) for omission in report["omitted"]]
+    assert named == [("tool", "web_search"), ("audio", "input_audio")]
+    assert stream(server, protocol, request)[-1]["strata"]["omitted"] == report["omitted"]
+    assert "omitted" not in post(server, protocol, body(protocol, n_predict=1))["strata"]

@@ -61,7 +61,7 @@ def edit_with_secrets(server, **fields):
     """A variant of a known conversation, whose row would name a tool and quote the prompt."""
     messages = ToolLoop(0).messages
     server.http.post(RESPONSES.path, json=RESPONSES.body(messages, [WRITE_FILE], max_tokens=1))
-    body = RESPONSES.body(messages, [SECRET_TOOL, WRITE_FILE]) | fields
+    body = RESPONSES.body(messages, [SECRET_TOOL, WRITE_FILE]) | {"swordfish_level": 1} | fields
     return server.http.post(RESPONSES.path, json=body).json()
 
 
