@@ -234,6 +234,7 @@ def test_an_unknown_tool_is_refused(protocol):
 def test_a_speakers_name_and_a_refusal_are_shown():
     history = [HELLO | {"name": "Ann"}, {"role": "assistant", "refusal": "No."}, HELLO]
     assert said("chat", *history)[:2] == [("user", "Ann: Hello"), ("assistant", "No.")]
+    assert omitted("chat", {"messages": [DONE | {"name": "Bo"}]}) == [("field", "messages.name")]
 
 
 def test_no_generation_prompt_needs_a_message_to_continue():

@@ -3,7 +3,3 @@
 Thread: the event loop, which never waits for the model.
 May import: service and all below it.
 """
-
-from strata.api.app import create_app
-
-__all__ = ["create_app"]

@@ -16,7 +16,7 @@ from strata.api.fields import CommonFields
 from strata.api.limits import body_limit, check_structure
 from strata.api.omissions import Omissions
 from strata.api.respond import Http, sees_images
-from strata.api.unread import make_readable
+from strata.api.unknown_types import replace_unknown_types
 from strata.errors import InvalidRequestError
 
 Body = TypeVar("Body")
@@ -71,7 +71,7 @@ def _decoded(raw: bytes, kind: type[Body]) -> Body:
     except msgspec.ValidationError:
         # Untyped values cost several times as much, so only a body that needs it becomes them.
         untyped = msgspec.json.decode(raw)
-        make_readable(untyped, omissions)
+        replace_unknown_types(untyped, omissions)
         body = msgspec.json.decode(msgspec.json.encode(untyped), type=kind)
     body.omissions = omissions
     return body

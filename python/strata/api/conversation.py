@@ -120,5 +120,11 @@ def check_messages(messages: Sequence[object], param: str) -> None:
     check_count(messages, MAX_MESSAGES, "entries", param)
 
 
+def tool_call(id: str | None, name: str, arguments: Any) -> ToolCall:
+    """The arguments are JSON text, or the object itself."""
+    text = arguments if isinstance(arguments, str) else json_text(arguments or {})
+    return ToolCall(id or "", name, text)
+
+
 def json_text(value: Any) -> str:
     return msgspec.json.encode(value).decode()

@@ -59,7 +59,7 @@ class Part(Struct, kw_only=True, gc=False, omit_defaults=True):
     citations: Any = None
 
     def __post_init__(self) -> None:
-        # The body is then read again, by way of `unread.py`.
+        # The body is then read again, by way of `unknown_types.py`.
         if self.type not in self.types:
             raise ValueError(f"a part of the type {self.type!r:.60} cannot stand here")
 

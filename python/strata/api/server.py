@@ -5,14 +5,13 @@ import gc
 import logging
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import closing, contextmanager
 from pathlib import Path
-from types import FrameType
 
 import uvicorn
 
-from strata.api import create_app
+from strata.api.app import create_app
 from strata.api.connections import Connection, drop_stalled
 from strata.api.limits import MAX_HEADER_BYTES
 from strata.errors import EngineError
@@ -38,10 +37,14 @@ _ACCEPTED_AT_ONCE = 16
 
 
 class Server(uvicorn.Server):
-    """`run()` serves on the socket until `should_exit` is set, and then closes the service."""
+    """`run()` serves on the socket until `signals` has an entry, and then closes the service."""
 
     def __init__(
-        self, service: Service, listener: socket.socket, model_files: ModelFiles | None = None
+        self,
+        service: Service,
+        listener: socket.socket,
+        model_files: ModelFiles | None = None,
+        signals: Sized = (),
     ) -> None:
         self._model_files = model_files or ModelFiles()
         config = uvicorn.Config(
@@ -59,8 +62,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
         # Its warnings come once for each bad request, and `Connection` gives better ones.
         logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
-        self._service = service
-        self._listener = listener
+        self._service, self._listener, self._signals = service, listener, signals
         self.grace_seconds = GRACE_SECONDS
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -75,7 +77,9 @@ class Server(uvicorn.Server):
             # Neither a reply nor state that the new weights had a part in may be kept.
             os._exit(1)
         drop_stalled(self.server_state)
-        return await super().on_tick(counter) or self._service.engine.has_died
+        return (
+            await super().on_tick(counter) or bool(self._signals) or self._service.engine.has_died
+        )
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("stopping: ending requests and saving state")
@@ -94,20 +98,6 @@ class Server(uvicorn.Server):
         yield
 
 
-class _StopRequest:
-    """Any number of signals ask for one orderly stop. The outer process can force the end."""
-
-    def __init__(self) -> None:
-        self.made = False
-        self.server: Server | None = None
-        on_stop_signals(self._handle)
-
-    def _handle(self, _number: int, _frame: FrameType | None) -> None:
-        self.made = True
-        if self.server:
-            self.server.should_exit = True
-
-
 def run(
     settings: Settings,
     listener: socket.socket,
@@ -116,17 +106,19 @@ def run(
 ) -> None:
     """Load the model and serve until a signal to stop. For the main thread only."""
     # Set before loading, since an exception raised inside one of llama.cpp's callbacks is lost.
-    stop = _StopRequest()
+    # Any number of signals ask for one orderly stop. The outer process can force the end.
+    signals: list[int] = []
+    on_stop_signals(lambda number, _frame: signals.append(number))
     log.info("loading %s", settings.model)
     # Only an outer process can load the model anew. Windows has none, and locks a mapped file.
     model_files = ModelFiles(_weight_files(settings) if IS_POSIX else ())
     with closing(Service(settings, Monitor(), folder)) as service:
-        stop.server = Server(service, listener, model_files)
+        server = Server(service, listener, model_files, signals)
         # Or a full collection would stall some request to walk all that start-up has built.
         gc.freeze()
         loaded(model_files.stamps)
-        if not stop.made:
-            stop.server.run()
+        if not signals:
+            server.run()
     if service.engine.has_died:
         raise EngineError("the engine's thread has died")
     log.info("stopped")

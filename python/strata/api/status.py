@@ -1,15 +1,15 @@
 """The page, the caller's request list and the metrics."""
 
-from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from litestar import Request, Response, get
+from litestar import Response, get
 from litestar.exceptions import NotFoundException
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from strata import __version__
 from strata.api.access import owner_of
+from strata.api.respond import Http
 from strata.request import Scope
 
 MEDIA_TYPES = {
@@ -39,15 +39,12 @@ async def page() -> Response[bytes]:
 
 
 @get("/static/{name:str}")
-async def static_file(request: Request[Any, Any, Any]) -> Response[bytes]:
-    name = request.path_params["name"]
-    if name not in MEDIA_TYPES:
-        raise NotFoundException
-    return _static_response(name)
+async def static_file(request: Http) -> Response[bytes]:
+    return _static_response(request.path_params["name"])
 
 
 @get("/strata/requests")
-async def recent_requests(request: Request[Any, Any, Any]) -> Response[dict[str, Any]]:
+async def recent_requests(request: Http) -> Response[dict[str, Any]]:
     service = request.app.state.service
     scope = Scope(owner_of(request), request.query_params.get("cache_salt", ""))
     store = service.engine.stats().store
@@ -67,19 +64,17 @@ async def recent_requests(request: Request[Any, Any, Any]) -> Response[dict[str,
 
 
 @get("/metrics")
-async def metrics(request: Request[Any, Any, Any]) -> Response[bytes]:
+async def metrics(request: Http) -> Response[bytes]:
     service = request.app.state.service
     text = service.monitor.metrics.exposition(service.engine.stats())
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 def _static_response(name: str) -> Response[bytes]:
-    return Response(_static_bytes(name), media_type=MEDIA_TYPES[name], headers=STATIC_HEADERS)
-
-
-@cache
-def _static_bytes(name: str) -> bytes:
-    return (files("strata.api") / "static" / name).read_bytes()
+    if name not in MEDIA_TYPES:
+        raise NotFoundException
+    content = (files("strata.api") / "static" / name).read_bytes()
+    return Response(content, media_type=MEDIA_TYPES[name], headers=STATIC_HEADERS)
 
 
 ROUTES = [page, static_file, recent_requests, metrics]

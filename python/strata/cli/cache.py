@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from strata.cli.flags import cache_dir_option
+from strata.cli.flags import CACHE_DIR
 from strata.errors import StartupError
 from strata.monitor.console import printable
 from strata.settings import MIB
@@ -17,8 +17,7 @@ def cache() -> None:
     """List or clear what is kept on disk."""
 
 
-@cache.command("list")
-@cache_dir_option
+@cache.command("list", params=[CACHE_DIR])
 def list_cache(cache_dir: Path) -> None:
     """Show the saved state, records and converted models. Works while a server runs."""
     try:
@@ -46,8 +45,7 @@ def list_cache(cache_dir: Path) -> None:
         _echo_row("model", model.size_bytes, f"{name}, {_written(model.modified_ns)}")
 
 
-@cache.command("clear")
-@cache_dir_option
+@cache.command("clear", params=[CACHE_DIR])
 @click.option("--state-only", is_flag=True, help="Keep the records, which cannot be recomputed.")
 def clear_cache(cache_dir: Path, state_only: bool) -> None:
     """Delete the saved state and records. Converted models stay."""

@@ -11,9 +11,9 @@ import click
 from click.core import ParameterSource
 
 from strata import __version__
+from strata.cli.argv import own_words
 from strata.cli.flags import DEFAULTS, GROUPS
 from strata.cli.values import INT32_MAX, sequence_breakers
-from strata.cli.words import own_words
 from strata.errors import StartupError
 from strata.request import Sampling
 from strata.settings import HEAD_TOKENS, Rope, Settings
@@ -101,10 +101,6 @@ def settings_from(model: str | None, **options: Any) -> Settings:
     return Settings(model=found.path, **options)
 
 
-def _note(ctx: click.Context, text: str) -> None:
-    ctx.meta[_NOTES].append(text)
-
-
 def _fold(ctx: click.Context) -> None:
     """Several flags can make one setting."""
     given = ctx.params
@@ -146,7 +142,9 @@ def _fold(ctx: click.Context) -> None:
     given["load_mode"] = _load_mode(given["load_mode"], given.pop("mmap"), given.pop("mlock"))
     given["spec_type"] = _spec_type(ctx, given["spec_type"])
     if (given["ubatch_size"] or 0) > (given["batch_size"] or INT32_MAX):
-        _note(ctx, f"--ubatch-size is cut to the --batch-size of {given['batch_size']}")
+        ctx.meta[_NOTES].append(
+            f"--ubatch-size is cut to the --batch-size of {given['batch_size']}"
+        )
 
 
 def _is_typed(ctx: click.Context, name: str) -> bool:
@@ -191,7 +189,7 @@ def _spec_type(ctx: click.Context, listed: str) -> str:
         raise click.BadParameter(
             f"{listed!r} is not one of 'auto', 'none', 'draft-mtp'.", ctx, None, "'--spec-type'"
         )
-    _note(ctx, f"--spec-type {listed} is taken as auto: Strata chooses its own source")
+    ctx.meta[_NOTES].append(f"--spec-type {listed} is taken as auto: Strata chooses its own source")
     return "auto"
 
 

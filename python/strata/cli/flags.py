@@ -4,7 +4,6 @@
 """
 
 import os
-from collections.abc import Callable
 from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
@@ -74,7 +73,7 @@ def _switch(names: str, help: str, *choices: str, **details: Any) -> Flag:
     return _flag(names, help, type=Switch(choices), is_flag=False, flag_value="on", **details)
 
 
-_CACHE_DIR = _flag(
+CACHE_DIR = _flag(
     "--cache-dir",
     "The folder for state, records and converted models.",
     type=click.Path(file_okay=False, path_type=Path),
@@ -82,12 +81,6 @@ _CACHE_DIR = _flag(
     shown="strata in the user's cache folder",
     callback=lambda _ctx, _param, path: path.expanduser(),
 )
-
-
-def cache_dir_option(function: Callable[..., None]) -> Callable[..., None]:
-    """For a command that takes no other of these flags."""
-    vars(function).setdefault("__click_params__", []).append(_CACHE_DIR)
-    return function
 
 
 _COMMON = (
@@ -283,7 +276,7 @@ _CACHE = (
         Count(0, MAX_MIB),
         "cache_disk_mib",
     ),
-    _CACHE_DIR,
+    CACHE_DIR,
     _number("--prompt-cache", "The most checkpoints kept; 0 turns reuse off.", Count(0)),
     _number(
         "--checkpoint-every",

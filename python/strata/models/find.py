@@ -2,10 +2,8 @@
 
 import logging
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
@@ -53,7 +51,7 @@ def resolve(
     With None for `projector` or `head`, a repository's is downloaded only along with its model.
     """
     if model is None:
-        return _default(partial(resolve, cache_dir=cache_dir, offline=offline), projector, head)
+        return _default(cache_dir, projector, head, offline)
     if (path := Path(model).expanduser()).is_file():
         return _from_file(path)
     source, quant = _split_quant(model)
@@ -90,18 +88,18 @@ def _split_address(address: str) -> tuple[str, str | None, str | None]:
 
 
 def _default(
-    find: Callable[..., FoundModel], projector: bool | None, head: bool | None
+    cache_dir: Path, projector: bool | None, head: bool | None, offline: bool
 ) -> FoundModel:
     try:
-        return find(DEFAULT_MODEL, projector=projector, head=head)
+        return resolve(DEFAULT_MODEL, cache_dir, projector, head=head, offline=offline)
     except hub.RefusedError as error:
         log.warning("%s", error)
         log.warning(_INSTEAD, FALLBACK_MODEL)
-        return find(FALLBACK_MODEL)
+        return resolve(FALLBACK_MODEL, cache_dir, offline=offline)
     except hub.OfflineError:
         # It is cached if the hub refused the other before.
         with suppress(hub.OfflineError):
-            found = find(FALLBACK_MODEL)
+            found = resolve(FALLBACK_MODEL, cache_dir, offline=offline)
             log.warning(_INSTEAD, FALLBACK_MODEL)
             return found
         raise
@@ -122,11 +120,8 @@ def _from_folder(folder: Path, quant: str | None, cache_dir: Path) -> FoundModel
     if not (folder / "config.json").is_file():
         raise StartupError(f"{folder} is a folder without config.json: name a GGUF file in it")
     # A folder can change under its name, as when a fine-tune is saved again.
-    stamps = [
-        (path, path.stat().st_size, path.stat().st_mtime_ns)
-        for path in sorted(folder.iterdir())
-        if path.is_file()
-    ]
+    files = filter(Path.is_file, sorted(folder.iterdir()))
+    stamps = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     digest = blake2b(repr(stamps).encode(), digest_size=6).hexdigest()
     target = _converted_path(f"{folder.name}-{digest}", quant, cache_dir)
     if not target.exists():
@@ -143,13 +138,10 @@ def _from_hub(
     stem = "@".join(filter(None, (repository.name, repository.revision))).replace("/", "--")
     target = _converted_path(stem, quant, cache_dir)
     if not target.exists():
-        fetched = repository.fetch(quant, sidecars)
-        if fetched.path.is_file():
-            beside = fetched.sidecars
-            return FoundModel(
-                fetched.path, repository.name, beside.get(PROJECTOR), beside.get(HEAD)
-            )
-        convert(fetched.path, target, output_type(quant))
+        path, beside = repository.fetch(quant, sidecars)
+        if path.is_file():
+            return FoundModel(path, repository.name, beside.get(PROJECTOR), beside.get(HEAD))
+        convert(path, target, output_type(quant))
     return FoundModel(target, repository.name)
 
 

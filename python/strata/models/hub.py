@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError
@@ -42,8 +42,7 @@ class OfflineError(UnavailableError):
     """The user forbids asking the hub."""
 
 
-@dataclass(frozen=True)
-class Fetched:
+class Fetched(NamedTuple):
     # A GGUF's first file, or a folder of safetensors.
     path: Path
     sidecars: dict[names.Sidecar, Path | None]

@@ -6,6 +6,5 @@ May import: only the shared types.
 
 from strata.monitor.console import configure_logging
 from strata.monitor.monitor import Monitor
-from strata.monitor.requests import RequestView
 
-__all__ = ["Monitor", "RequestView", "configure_logging"]
+__all__ = ["Monitor", "configure_logging"]

@@ -15,6 +15,7 @@ PROGRESS = {"progress": True}
 # How often progress is worth a line of its own, where it cannot be redrawn.
 PROGRESS_LINE_SECONDS = 10.0
 ERASE_LINE = "\r\x1b[K"
+_PLAIN = logging.Formatter()
 
 
 def printable(text: str) -> str:
@@ -24,34 +25,18 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-class LineFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        level = f"{record.levelname}: " if record.levelno > logging.INFO else ""
-        lines = [f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {level}{record.getMessage()}"]
-        if record.exc_info:
-            lines += [f"  | {line}" for line in self.formatException(record.exc_info).split("\n")]
-        return "\n".join(map(printable, lines))
-
-
-class ConsoleHandler(logging.Handler):
+class ConsoleHandler(logging.StreamHandler[TextIO]):
     """Redraws progress in place on a terminal, and thins it out anywhere else."""
 
+    terminator = ""
+
     def __init__(self, stream: TextIO) -> None:
-        super().__init__()
-        self.setFormatter(LineFormatter())
-        self._stream = stream
+        super().__init__(stream)
         self._terminal = stream.isatty()
         self._next_progress_line = 0.0
 
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            self._stream.write(self._output(record))
-            self._stream.flush()
-        except Exception:
-            self.handleError(record)
-
-    def _output(self, record: logging.LogRecord) -> str:
-        line, progress = self.format(record), hasattr(record, "progress")
+    def format(self, record: logging.LogRecord) -> str:
+        line, progress = _text_of(record), hasattr(record, "progress")
         if self._terminal:
             # A line that wraps could not be erased.
             columns = shutil.get_terminal_size().columns
@@ -61,6 +46,14 @@ class ConsoleHandler(logging.Handler):
                 return ""
             self._next_progress_line = time.monotonic() + PROGRESS_LINE_SECONDS
         return f"{line}\n"
+
+
+def _text_of(record: logging.LogRecord) -> str:
+    level = f"{record.levelname}: " if record.levelno > logging.INFO else ""
+    lines = [f"{_PLAIN.formatTime(record, '%Y-%m-%d %H:%M:%S')} {level}{record.getMessage()}"]
+    if record.exc_info:
+        lines += [f"  | {line}" for line in _PLAIN.formatException(record.exc_info).split("\n")]
+    return "\n".join(map(printable, lines))
 
 
 def configure_logging(*, verbose: bool = False) -> None:

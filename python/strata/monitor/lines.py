@@ -34,13 +34,11 @@ def finished_line(id: str, route: str, finished: Finished, call_names: Sequence[
     return " ".join(fields)
 
 
-def prefill_line(read_tokens: int, total_tokens: int, seconds: float) -> str:
-    rate = read_tokens / seconds
-    bar = "#" * (BAR_CELLS * read_tokens // total_tokens)
-    left = (total_tokens - read_tokens) / rate
-    return (
-        f"reading [{bar:-<{BAR_CELLS}}] {read_tokens}/{total_tokens} {rate:.0f}/s {left:.0f}s left"
-    )
+def prefill_line(done_tokens: int, total_tokens: int, seconds: float) -> str:
+    rate = done_tokens / seconds
+    bar = ("#" * (BAR_CELLS * done_tokens // total_tokens)).ljust(BAR_CELLS, "-")
+    left = (total_tokens - done_tokens) / rate
+    return f"reading [{bar}] {done_tokens}/{total_tokens} {rate:.0f}/s {left:.0f}s left"
 
 
 def decode_line(views: Sequence[RequestView]) -> str:

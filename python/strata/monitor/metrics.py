@@ -18,13 +18,13 @@ class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         self._requests = self._counter("requests", "Requests that ended", "route", "outcome")
-        self._refused = self._counter("refused_requests", "Requests never queued", "cause")
-        self._dropped = self._counter("dropped_connections", "Connections cut off", "cause")
+        self.refused = self._counter("refused_requests", "Requests never queued", "cause")
+        self.dropped = self._counter("dropped_connections", "Connections cut off", "cause")
         self._cached = self._counter("cached_tokens", "Prompt tokens taken from the cache")
-        self._read = self._counter("read_tokens", "Prompt tokens evaluated, re-reads included")
+        self._prefilled = self._counter("read_tokens", "Prompt tokens evaluated, re-reads included")
         self._reread = self._counter("reread_tokens", "Prompt tokens evaluated beyond the floor")
         self._missed = self._counter("miss_tokens", "Re-read tokens by their cause", "cause")
-        self._read_ahead = self._counter("read_ahead_tokens", "Tokens evaluated while idle")
+        self.read_ahead = self._counter("read_ahead_tokens", "Tokens evaluated while idle")
         self._reply = self._counter("reply_tokens", "Tokens of replies")
         self._drafted = self._counter("drafted_tokens", "Tokens evaluated on a guess")
         self._accepted = self._counter("accepted_tokens", "Drafted tokens that were then sampled")
@@ -37,7 +37,7 @@ class Metrics:
         report = finished.report
         self._requests.labels(route, finished.reason).inc()
         self._cached.inc(report.cached_tokens)
-        self._read.inc(report.read_tokens)
+        self._prefilled.inc(report.read_tokens)
         self._reread.inc(report.reread_tokens)
         for miss in report.misses:
             self._missed.labels(miss.cause).inc(miss.tokens)
@@ -51,18 +51,9 @@ class Metrics:
         self._waited.observe(finished.timings.queue_seconds)
         self._first_token.observe(finished.timings.first_token_seconds)
 
-    def abandoned(self, route: str, outcome: str, read_tokens: int) -> None:
+    def abandoned(self, route: str, outcome: str, prefilled_tokens: int) -> None:
         self._requests.labels(route, outcome).inc()
-        self._read.inc(read_tokens)
-
-    def refused(self, cause: str) -> None:
-        self._refused.labels(cause).inc()
-
-    def dropped(self, cause: str) -> None:
-        self._dropped.labels(cause).inc()
-
-    def read_ahead(self, tokens: int) -> None:
-        self._read_ahead.inc(tokens)
+        self._prefilled.inc(prefilled_tokens)
 
     def exposition(self, stats: EngineStats) -> bytes:
         """Everything, in Prometheus's text format."""
@@ -83,35 +74,31 @@ class _EngineCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats, store = self.stats, self.stats.store
-        yield GaugeMetricFamily("strata_queued_requests", "Requests waiting", stats.queued)
-        yield GaugeMetricFamily("strata_running_requests", "Requests running", stats.running)
-        yield _by_tier("strata_cache_bytes", "Cached state", store.ram_bytes, store.disk_bytes)
-        yield _by_tier(
-            "strata_cache_budget_bytes",
-            "Room for cached state",
-            store.ram_budget_bytes,
-            store.disk_budget_bytes,
-        )
-        yield GaugeMetricFamily("strata_cache_layers", "Segments held", store.segments)
-        yield GaugeMetricFamily("strata_cache_checkpoints", "Checkpoints held", store.checkpoints)
-        yield CounterMetricFamily(
-            "strata_cache_evictions", "Segments and checkpoints evicted", store.evictions
-        )
-        yield CounterMetricFamily(
-            "strata_cache_written_bytes", "State written to disk", store.written_bytes
-        )
-        yield CounterMetricFamily("strata_passes", "Passes of the model", stats.passes)
-        yield CounterMetricFamily(
-            "strata_passes_reused", "Passes that reused llama.cpp's graph", stats.reused_passes
-        )
-        yield CounterMetricFamily("strata_decode_passes", "Decode passes", stats.decode_passes)
-        yield CounterMetricFamily(
-            "strata_between_passes_seconds", "Time between decode passes", stats.own_seconds
-        )
+        yield _gauge("queued_requests", "Requests waiting", stats.queued)
+        yield _gauge("running_requests", "Requests running", stats.running)
+        yield _by_tier("cache_bytes", "Cached state", store.ram_bytes, store.disk_bytes)
+        budgets = store.ram_budget_bytes, store.disk_budget_bytes
+        yield _by_tier("cache_budget_bytes", "Room for cached state", *budgets)
+        yield _gauge("cache_layers", "Segments held", store.segments)
+        yield _gauge("cache_checkpoints", "Checkpoints held", store.checkpoints)
+        yield _total("cache_evictions", "Segments and checkpoints evicted", store.evictions)
+        yield _total("cache_written_bytes", "State written to disk", store.written_bytes)
+        yield _total("passes", "Passes of the model", stats.passes)
+        yield _total("passes_reused", "Passes that reused llama.cpp's graph", stats.reused_passes)
+        yield _total("decode_passes", "Decode passes", stats.decode_passes)
+        yield _total("between_passes_seconds", "Time between decode passes", stats.own_seconds)
+
+
+def _gauge(name: str, help: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"strata_{name}", help, value)
+
+
+def _total(name: str, help: str, value: float) -> Metric:
+    return CounterMetricFamily(f"strata_{name}", help, value)
 
 
 def _by_tier(name: str, help: str, ram_bytes: int, disk_bytes: int) -> Metric:
-    family = GaugeMetricFamily(name, help, labels=["tier"])
+    family = GaugeMetricFamily(f"strata_{name}", help, labels=["tier"])
     family.add_metric(["ram"], ram_bytes)
     family.add_metric(["disk"], disk_bytes)
     return family

@@ -134,11 +134,10 @@ class Monitor:
     def cancelled(self, id: str) -> None:
         """The client left before the reply's first token."""
         request = self._end(id, state="finished", stop_reason="cancelled")
-        view, cached, read = request.view, request.cached_tokens, request.prefilled_tokens
-        self.metrics.abandoned(view.route, "cancelled", read)
-        log.info(
-            "%s %s cached=%d read=%d wrote=0 stop=cancelled", view.route, view.id, cached, read
-        )
+        view, prefilled = request.view, request.prefilled_tokens
+        self.metrics.abandoned(view.route, "cancelled", prefilled)
+        line = "%s %s cached=%d read=%d wrote=0 stop=cancelled"
+        log.info(line, view.route, view.id, request.cached_tokens, prefilled)
 
     def failed(self, id: str, message: str) -> None:
         error = None if self._active[id].is_one_off else clipped(message)
@@ -150,7 +149,7 @@ class Monitor:
         self, scope: Scope | None, route: str, cause: str, message: str, prompt_tokens: int
     ) -> None:
         """It was never queued. A caller without a valid key has no scope, and no list."""
-        self.metrics.refused(cause)
+        self.metrics.refused.labels(cause).inc()
         if scope is None:
             return
         view = RequestView(
@@ -162,7 +161,7 @@ class Monitor:
 
     def dropped(self, cause: str, reason: str) -> None:
         """The server closed a connection, before it knew of a whole request."""
-        self.metrics.dropped(cause)
+        self.metrics.dropped.labels(cause).inc()
         if (now := self._clock()) >= self._dropped_line_at.get(cause, now):
             self._dropped_line_at[cause] = now + _DROPPED_LINE_SECONDS
             log.warning("closed a connection: %s (logged once a minute at most)", reason)
@@ -175,7 +174,7 @@ class Monitor:
                     view.drop_text()
 
     def read_ahead(self, scope: Scope, tokens: int, seconds: float) -> None:
-        self.metrics.read_ahead(tokens)
+        self.metrics.read_ahead.inc(tokens)
         log.info("read ahead: %d tokens in %.3f s", tokens, seconds)
 
     def requests(self, scope: Scope) -> list[RequestView]:

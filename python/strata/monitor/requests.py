@@ -60,6 +60,7 @@ def without_text(report: Report) -> Report:
         repairs=tuple(Repair(repair.kind) for repair in report.repairs),
         broken_calls=tuple(BrokenCall(call.kind) for call in report.broken_calls),
         unenforced=(),
+        omitted=(),
     )
 
 

@@ -1,7 +1,5 @@
 """A reply's events as chat chunks, and as a chat completion."""
 
-from dataclasses import dataclass, field
-
 from strata.api.chat.request import ChatBody
 from strata.api.choices import ChoiceWriter, token_text
 from strata.api.writer import Json
@@ -19,18 +17,6 @@ from strata.service import EventStream
 _LOGPROB_LISTS = {"text": "content", "reasoning": "reasoning_content", "other": "other"}
 
 
-@dataclass
-class _Call:
-    start: CallStart
-    arguments: list[str] = field(default_factory=list)
-
-    def function(self) -> Json:
-        return {"name": self.start.name, "arguments": "".join(self.arguments)}
-
-    def wire(self) -> Json:
-        return {"id": self.start.id, "type": "function", "function": self.function()}
-
-
 class ChatWriter(ChoiceWriter):
     id_prefix = "chatcmpl-"
     chunk_object = "chat.completion.chunk"
@@ -40,7 +26,7 @@ class ChatWriter(ChoiceWriter):
         super().__init__(body, reply)
         self._reasoning: list[str] = []
         self._texts: list[str] = []
-        self._calls: list[_Call] = []
+        self._calls: list[Json] = []
         self._is_older = body.wants_function_call
         if self._is_older:
             self.calls_reason = "function_call"
@@ -56,11 +42,12 @@ class ChatWriter(ChoiceWriter):
             case TextDelta(text):
                 self._texts.append(text)
                 self._send_delta(content=text)
-            case CallStart(index):
-                self._calls.append(_Call(delta))
-                self._send_call(index, self._calls[-1].wire())
+            case CallStart(index, id, name):
+                function = {"name": name, "arguments": ""}
+                self._calls.append({"id": id, "type": "function", "function": function})
+                self._send_call(index, self._calls[-1])
             case CallDelta(index, arguments):
-                self._calls[-1].arguments.append(arguments)
+                self._calls[-1]["function"]["arguments"] += arguments
                 self._send_call(index, {"function": {"arguments": arguments}})
 
     def finish(self, finished: Finished) -> Json:
@@ -79,9 +66,9 @@ class ChatWriter(ChoiceWriter):
         if self._reasoning:
             message["reasoning_content"] = "".join(self._reasoning)
         if self._calls and self._is_older:
-            message["function_call"] = self._calls[0].function()
+            message["function_call"] = self._calls[0]["function"]
         elif self._calls:
-            message["tool_calls"] = [call.wire() for call in self._calls]
+            message["tool_calls"] = self._calls
         return {"message": message}
 
     def logprobs_of(self, start: int, stop: int) -> Json:

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from strata.api.choices import ChoiceFields
 from strata.api.constraints import PLAIN_TEXT, OutputFormat, tool_choice
-from strata.api.conversation import AssistantTurn, ConversationBuilder, check_messages, json_text
+from strata.api.conversation import AssistantTurn, ConversationBuilder, check_messages, tool_call
 from strata.api.fields import TopLogprobs
 from strata.api.parts import Content
 from strata.api.table import CHAT, Table
 from strata.errors import InvalidRequestError
-from strata.request import Message, Request, ToolCall, ToolChoice
+from strata.request import Message, Request, ToolChoice
 
 
 class CalledFunction(Struct, gc=False):
@@ -132,11 +132,11 @@ def _assistant(builder: ConversationBuilder, message: ChatMessage, source: str) 
     )
     if isinstance(reasoning, str):
         turn.reasoning.append(reasoning)
+    if message.name:
+        builder.omissions.add("field", "messages.name", "an assistant's name is not shown")
     older = [Call(message.function_call, source)] if message.function_call else []
     for call in message.tool_calls or older:
-        arguments = call.function.arguments
-        text = arguments if isinstance(arguments, str) else json_text(arguments or {})
-        turn.calls.append(ToolCall(call.id or "", call.function.name, text))
+        turn.calls.append(tool_call(call.id, call.function.name, call.function.arguments))
     return turn.message()
 
 

@@ -50,7 +50,7 @@ def translate(
         builder.add("system", _text(builder, setup.system), "system")
     builder.go_on_from(earlier)
     first_new = len(builder.messages)
-    fleeting = _add_turns(builder, body.messages, setup)
+    temporary = _add_turns(builder, body.messages, setup)
 
     config = body.output_config or OutputConfig()
     if body.messages[-1].role == "assistant":
@@ -65,7 +65,7 @@ def translate(
     )
     if not (body.thread and request.save_state):
         return Translation(request, None)
-    kept = [m for i, m in enumerate(builder.messages) if i >= first_new and i not in fleeting]
+    kept = [m for i, m in enumerate(builder.messages) if i >= first_new and i not in temporary]
     return Translation(request, NewTurn(request.scope, earlier, setup, kept, builder.parts.images))
 
 
@@ -84,7 +84,7 @@ def assistant_message(builder: ConversationBuilder, blocks: list[Block], source:
 def _add_turns(builder: ConversationBuilder, turns: list[Turn], setup: Setup) -> set[int]:
     """Note in `setup` what they change. Gives the places of those that the next turn clears."""
     last_user = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=0)
-    fleeting = set()
+    temporary = set()
     for index, turn in enumerate(turns):
         source = f"messages[{index}]"
         blocks = turn.content if isinstance(turn.content, list) else [Block(text=turn.content)]
@@ -94,14 +94,14 @@ def _add_turns(builder: ConversationBuilder, turns: list[Turn], setup: Setup) ->
         if turn.output_config and turn.output_config.effort:
             setup.effort = turn.output_config.effort
         others = _add_results_and_changes(builder, blocks, setup, source)
-        is_fleeting = turn.clear_at == "next_user_message"
-        is_cleared = is_fleeting and index < last_user
+        is_temporary = turn.clear_at == "next_user_message"
+        is_cleared = is_temporary and index < last_user
         text = _text(builder, others) if others and not is_cleared else ""
         if text or (turn.role != "system" and len(others) == len(blocks)):
-            if is_fleeting:
-                fleeting.add(len(builder.messages))
+            if is_temporary:
+                temporary.add(len(builder.messages))
             builder.add(turn.role, text, source)
-    return fleeting
+    return temporary
 
 
 def _add_results_and_changes(

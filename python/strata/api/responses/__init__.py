@@ -29,19 +29,12 @@ ResponseId = Annotated[str, PathParameter()]
 async def create_response(request: Http) -> Response[Any]:
     body = await read_body(request, ResponsesBody)
     archive: Archive = request.app.state.archive
-    given = (
-        body,
-        owner_of(request),
-        archive,
-        request.headers.get(CODEX_METADATA),
-        sees_images(request),
-    )
+    given = body, owner_of(request), archive, request.headers.get(CODEX_METADATA)
     # Only a request that names stored things may have to wait for the disk.
-    translation = (
-        await asyncio.to_thread(translate, *given)
-        if body.refers_to_archive()
-        else translate(*given)
-    )
+    if body.refers_to_archive():
+        translation = await asyncio.to_thread(translate, *given, sees_images(request))
+    else:
+        translation = translate(*given, sees_images(request))
     reply = await start(request, translation.request)
     return await respond(request, reply, ResponsesWriter(body, translation, archive, reply))
 

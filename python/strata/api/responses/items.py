@@ -41,8 +41,8 @@ class OutputItem(ABC):
     def grown(self, text: str) -> Steps:
         yield from ()
 
-    @abstractmethod
-    def closed(self) -> Steps: ...
+    def closed(self) -> Steps:
+        yield from ()
 
 
 class _ContentItem(OutputItem):
@@ -166,9 +166,6 @@ class BuiltinCallItem(CallItem):
         arguments = msgspec.json.decode(self.text) if self.status == "completed" else {}
         head = {"type": f"{self._type}_call", "call_id": self.call["call_id"]}
         return head | builtin.extras | {builtin.field: builtin.defaults | arguments}
-
-    def closed(self) -> Steps:
-        yield from ()
 
 
 def call_item(turn_id: str, index: int, call_id: str, tool: Declared) -> CallItem:

@@ -18,7 +18,7 @@ from strata.api.responses.items import (
 )
 from strata.api.responses.request import Translation, add_items
 from strata.api.responses.stored import ID_PREFIX
-from strata.api.responses.tools import Declared, Toolbox
+from strata.api.responses.tools import Declared, DeclaredTools
 from strata.api.responses.wire import Item, ResponsesBody
 from strata.api.writer import Json, Writer
 from strata.events import CallDelta, CallEnd, CallStart, Delta, Finished, ReasoningDelta, TextDelta
@@ -27,11 +27,7 @@ from strata.service import EventStream
 
 class ResponsesWriter(Writer):
     def __init__(
-        self,
-        body: ResponsesBody,
-        translation: Translation,
-        archive: Archive,
-        reply: EventStream,
+        self, body: ResponsesBody, translation: Translation, archive: Archive, reply: EventStream
     ) -> None:
         super().__init__(body, reply)
         self._body, self._translation, self._archive = body, translation, archive
@@ -93,7 +89,7 @@ class ResponsesWriter(Writer):
         # Read back as a client would replay it, so that both ways give the same history.
         whole = self._output[:-1] if self.call_is_open else self._output
         said = ConversationBuilder(self._body)
-        add_items(said, Toolbox(said.tools), msgspec.convert(whole, list[Item]))
+        add_items(said, DeclaredTools(said.tools), msgspec.convert(whole, list[Item]))
         body = msgspec.json.encode(self.result)
         await asyncio.to_thread(self._archive.save, self._id, new_turn, said.messages, body)
 

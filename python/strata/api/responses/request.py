@@ -10,7 +10,7 @@ from strata.api.conversation import AssistantTurn, ConversationBuilder, check_me
 from strata.api.limits import MAX_MESSAGES, check_count
 from strata.api.responses import stored
 from strata.api.responses.builtin import BUILTINS, CALL_KINDS, RESULT_KINDS
-from strata.api.responses.tools import Declared, Toolbox, flat_name, past_call, result_text
+from strata.api.responses.tools import Declared, DeclaredTools, flat_name, past_call, result_text
 from strata.api.responses.wire import (
     CODEX_METADATA,
     Item,
@@ -65,17 +65,17 @@ def translate(
     setup = _setup(body, items, earlier, kept)
 
     builder = ConversationBuilder(body, sees_images)
-    toolbox = Toolbox(builder.tools)
-    toolbox.declare(setup.tools + setup.early_tools)
-    toolbox.declare_late(setup.late_tools)
+    tools = DeclaredTools(builder.tools)
+    tools.declare(setup.tools + setup.early_tools)
+    tools.declare_late(setup.late_tools)
     for update in kept.updates:
         if isinstance(update.tools, ToolUpdate):
-            toolbox.update(update.tools)
+            tools.update(update.tools)
     if setup.instructions:
         builder.add("system", setup.instructions, "instructions")
     builder.go_on_from(earlier)
     first_new = len(builder.messages)
-    add_items(builder, toolbox, items)
+    add_items(builder, tools, items)
     check_messages(builder.messages, "input")
 
     effort, text = None, body.text
@@ -84,7 +84,7 @@ def translate(
         text = update.text or text
     conversation = builder.conversation(effort)
     choice = builder.tools.narrowed(_tool_choice(body))
-    if not toolbox.declared and _is_compaction(body, codex_header):
+    if not tools.declared and _is_compaction(body, codex_header):
         conversation, choice = replace(conversation, inherits_tools=True), ToolChoice("none")
     output = ((text and text.format) or PLAIN_TEXT).output("text.format")
     limit = 0 if body.only_prewarms else body.max_output_tokens
@@ -93,10 +93,10 @@ def translate(
     )
     new_turn = NewTurn(scope, earlier, setup, builder.messages[first_new:], builder.parts.images)
     is_stored = body.store is not False and request.save_state
-    return Translation(request, toolbox.declared, new_turn if is_stored else None)
+    return Translation(request, tools.declared, new_turn if is_stored else None)
 
 
-def add_items(builder: ConversationBuilder, toolbox: Toolbox, items: list[Item]) -> None:
+def add_items(builder: ConversationBuilder, tools: DeclaredTools, items: list[Item]) -> None:
     """Neighbouring reasoning, text and calls are one assistant message, as on other protocols."""
     turn: AssistantTurn | None = None
     for index, item in enumerate(items):
@@ -108,28 +108,28 @@ def add_items(builder: ConversationBuilder, toolbox: Toolbox, items: list[Item])
         if turn:
             builder.messages.append(turn.message())
             turn = None
-        _add_input(builder, toolbox, item, source)
+        _add_input(builder, tools, item, source)
     if turn:
         builder.messages.append(turn.message())
 
 
-def _add_input(builder: ConversationBuilder, toolbox: Toolbox, item: Item, source: str) -> None:
+def _add_input(builder: ConversationBuilder, tools: DeclaredTools, item: Item, source: str) -> None:
     kind = item.kind
     if kind == "message":
         builder.add(item.role or "user", builder.parts.text(item.content), source)
     elif kind in _RESULTS:
         builder.omissions.add_field("input.max_output_length", item.max_output_length)
         call_id = item.call_id or (kind == "local_shell_call_output" and item.id)
-        builder.add_result(call_id or "", result_text(builder, toolbox, item), source)
+        builder.add_result(call_id or "", result_text(builder, tools, item), source)
     elif kind == "agent_message":
         head = f"[message from {item.author or 'an agent'} to {item.recipient or 'you'}]"
         builder.add("user", f"{head}\n{builder.parts.text(item.content)}", source)
     elif isinstance(item.tools, ToolUpdate):
-        if words := toolbox.update(item.tools):
+        if words := tools.update(item.tools):
             builder.add("system", words, source)
     # Before the first turn, they are listed with the request's own.
     elif item.tools and any(message.role == "assistant" for message in builder.messages):
-        builder.add("system", toolbox.reveal(item.tools), source)
+        builder.add("system", tools.reveal(item.tools), source)
 
 
 def _is_assistants(item: Item) -> bool:

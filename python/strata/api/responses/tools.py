@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from strata.api.conversation import ConversationBuilder, json_text
+from strata.api.conversation import ConversationBuilder, json_text, tool_call
 from strata.api.responses.builtin import BUILTINS, CALL_KINDS
 from strata.api.responses.wire import Item, NamedChoice, OutputPart, ToolEntry, ToolUpdate, WireTool
 from strata.api.toolset import ToolSet
@@ -31,7 +31,7 @@ def flat_name(namespace: str | None, name: str | None) -> str:
     return f"{namespace}__{name}" if namespace and name else name or ""
 
 
-class Toolbox:
+class DeclaredTools:
     """Puts tools into a `ToolSet`, and knows how each was declared, by the name the model sees."""
 
     def __init__(self, toolset: ToolSet) -> None:
@@ -133,8 +133,11 @@ def _custom_schema(tool: WireTool) -> dict[str, Any]:
 
 
 def past_call(item: Item) -> ToolCall:
-    if name := CALL_KINDS.get(item.kind):
-        builtin = BUILTINS[name]
+    name, arguments = flat_name(item.namespace, item.name), item.arguments
+    if item.kind == "custom_tool_call":
+        arguments = {"input": item.input or ""}
+    elif item.kind in CALL_KINDS:
+        builtin = BUILTINS[name := CALL_KINDS[item.kind]]
         given = getattr(item, builtin.field)
         # What only the protocol wanted there, the model did not write.
         arguments = {
@@ -142,13 +145,12 @@ def past_call(item: Item) -> ToolCall:
             for key, value in (given if isinstance(given, dict) else {}).items()
             if value is not None and (key in builtin.required or value != builtin.defaults.get(key))
         }
-        return ToolCall(item.call_id or item.id or "", name, json_text(arguments))
-    return _past_function_call(item)
+    return tool_call(item.call_id or item.id, name, arguments)
 
 
-def result_text(builder: ConversationBuilder, toolbox: Toolbox, item: Item) -> str:
+def result_text(builder: ConversationBuilder, tools: DeclaredTools, item: Item) -> str:
     if isinstance(item.tools, list):
-        return toolbox.reveal(item.tools) or "No tools were found."
+        return tools.reveal(item.tools) or "No tools were found."
     if isinstance(item.output, dict):
         return json_text(item.output)
     if isinstance(item.output, list):
@@ -163,12 +165,6 @@ def _with_outcome(part: OutputPart | str) -> OutputPart | str:
     code = part.outcome.get("exit_code")
     ending = "[timed out]" if code is None else f"[exit code {code}]"
     return "\n".join(filter(None, (part.stdout, part.stderr, ending)))
-
-
-def _past_function_call(item: Item) -> ToolCall:
-    arguments = {"input": item.input or ""} if item.kind == "custom_tool_call" else item.arguments
-    text = arguments if isinstance(arguments, str) else json_text(arguments or {})
-    return ToolCall(item.call_id or item.id or "", flat_name(item.namespace, item.name), text)
 
 
 def custom_input(arguments: str) -> str:

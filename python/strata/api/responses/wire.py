@@ -50,7 +50,7 @@ class Item(Struct, gc=False, omit_defaults=True):
     max_output_length: Any = None
 
     def __post_init__(self) -> None:
-        # The body is then read again, by way of `unread.py`.
+        # The body is then read again, by way of `unknown_types.py`.
         if self.type and self.type not in _ITEM_TYPES:
             raise ValueError(f"an item of the type {self.type!r:.60} cannot stand here")
 

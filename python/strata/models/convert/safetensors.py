@@ -1,62 +1,36 @@
-"""Reads safetensors files with numpy alone, one tensor at a time."""
+"""Safetensors files as arrays, one tensor at a time."""
 
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
-import msgspec
 import numpy as np
+from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
 from strata.models.convert.config import CannotConvertError
 
 # numpy has no bfloat16: it is read as the upper half of a float32.
 STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-LENGTH_BYTES = 8
 
 
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    path: Path
-    offset_bytes: int
-    dtype: str
-    shape: tuple[int, ...]
-
-    def read(self) -> NDArray[np.float32]:
-        stored = np.fromfile(
-            self.path, STORAGE[self.dtype], prod(self.shape), offset=self.offset_bytes
-        ).reshape(self.shape)
-        if self.dtype == "BF16":
-            return (stored.astype(np.uint32) << 16).view(np.float32)
-        return stored.astype(np.float32, copy=False)
-
-
-def list_tensors(path: Path) -> dict[str, StoredTensor]:
-    file_bytes = path.stat().st_size
+def list_tensors(path: Path) -> dict[str, LocalTensor]:
     damaged = CannotConvertError(f"{path.name} is damaged or cut short")
-    with path.open("rb") as file:
-        data_start = LENGTH_BYTES + int.from_bytes(file.read(LENGTH_BYTES), "little")
-        if data_start > file_bytes:
-            raise damaged
-        try:
-            header = msgspec.json.decode(file.read(data_start - LENGTH_BYTES), type=dict)
-            header.pop("__metadata__", None)
-            entries = msgspec.convert(header, dict[str, _Entry])
-        except msgspec.DecodeError as error:
-            raise damaged from error
-    tensors = {}
-    for name, entry in entries.items():
-        if entry.dtype not in STORAGE:
-            raise CannotConvertError(f"{name} is of type {entry.dtype}")
-        start, end = entry.data_offsets
-        size_bytes = prod(entry.shape) * np.dtype(STORAGE[entry.dtype]).itemsize
-        if end - start != size_bytes or data_start + end > file_bytes:
-            raise damaged
-        tensors[name] = StoredTensor(path, data_start + start, entry.dtype, entry.shape)
+    try:
+        tensors = SafetensorsLocal(path).tensors
+        for name, tensor in tensors.items():
+            if tensor.dtype not in STORAGE:
+                raise CannotConvertError(f"{name} is of type {tensor.dtype}")
+            size_bytes = prod(tensor.shape) * np.dtype(STORAGE[tensor.dtype]).itemsize
+            place = tensor.data_range
+            if place.size != size_bytes or place.offset + size_bytes > path.stat().st_size:
+                raise damaged
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise damaged from error
     return tensors
+
+
+def values_of(tensor: LocalTensor) -> NDArray[np.float32]:
+    stored = tensor.mmap_bytes().view(STORAGE[tensor.dtype]).reshape(tensor.shape)
+    if tensor.dtype == "BF16":
+        return (stored.astype(np.uint32) << 16).view(np.float32)
+    return stored.astype(np.float32)

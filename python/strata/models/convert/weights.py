@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 import gguf
 import numpy as np
 from gguf import LlamaFileType
+from gguf.utility import LocalTensor
 from numpy.typing import NDArray
 from tqdm import tqdm
 
@@ -25,24 +26,13 @@ from strata.models.convert.config import (
     read_generation,
     write_config,
 )
-from strata.models.convert.safetensors import StoredTensor, list_tensors
+from strata.models.convert.safetensors import list_tensors, values_of
 from strata.models.convert.tokenizer import write_tokenizer
 from strata.models.names import safetensors_weights
 
 log = logging.getLogger(__name__)
 
 QUANTS = ("F16", "Q8_0", "Q4_K_M", "Q4_0")
-
-
-@dataclass(frozen=True)
-class _Slot:
-    """A tensor that the architecture calls for."""
-
-    source: str
-    name: str
-    shape: tuple[int, ...]
-    # Set for the rows that RoPE rotates.
-    rotary_heads: int | None = None
 
 
 @dataclass(frozen=True)
@@ -93,12 +83,16 @@ def _plan(folder: Path, config: Config) -> list[_Tensor]:
     if not files:
         raise CannotConvertError("model.safetensors, or one of its shards, is missing")
     stored = {name: t for file in files for name, t in list_tensors(folder / file).items()}
+    gguf_names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    rotary_heads = {"q_proj": config.num_attention_heads, "k_proj": config.kv_heads}
     tensors = []
-    for slot in _slots(config):
-        tensor = stored.pop(slot.source, None)
-        if tensor is None or tensor.shape != slot.shape:
-            raise CannotConvertError(f"{slot.source} is missing, or not of shape {slot.shape}")
-        tensors.append(_Tensor(slot.name, slot.shape, partial(_read, tensor, slot.rotary_heads)))
+    for source, shape in _shapes(config):
+        tensor = stored.pop(source, None)
+        if tensor is None or tensor.shape != shape:
+            raise CannotConvertError(f"{source} is missing, or not of shape {shape}")
+        module, _, kind = source.rpartition(".")
+        read = partial(_read, tensor, rotary_heads.get(module.rpartition(".")[2]))
+        tensors.append(_Tensor(f"{gguf_names[module]}.{kind}", shape, read))
     for name in stored:
         # Tied output weights and RoPE's table are sometimes saved, though both are derived.
         if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):
@@ -109,37 +103,35 @@ def _plan(folder: Path, config: Config) -> list[_Tensor]:
     return tensors
 
 
-def _slots(config: Config) -> Iterator[_Slot]:
+def _shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The tensors that the architecture calls for, under Transformers' names."""
     width, inner = config.hidden_size, config.intermediate_size
-    heads, kv_heads, head_size = config.num_attention_heads, config.kv_heads, config.head_size
-    projections = [
-        _Slot("self_attn.q_proj", "attn_q", (heads * head_size, width), heads),
-        _Slot("self_attn.k_proj", "attn_k", (kv_heads * head_size, width), kv_heads),
-        _Slot("self_attn.v_proj", "attn_v", (kv_heads * head_size, width)),
-        _Slot("self_attn.o_proj", "attn_output", (width, heads * head_size)),
-        _Slot("mlp.gate_proj", "ffn_gate", (inner, width)),
-        _Slot("mlp.up_proj", "ffn_up", (inner, width)),
-        _Slot("mlp.down_proj", "ffn_down", (width, inner)),
-    ]
-    yield _Slot("model.embed_tokens.weight", "token_embd.weight", (config.vocab_size, width))
-    for layer in range(config.num_hidden_layers):
-        source, block = f"model.layers.{layer}", f"blk.{layer}"
-        yield _Slot(f"{source}.input_layernorm.weight", f"{block}.attn_norm.weight", (width,))
-        yield _Slot(
-            f"{source}.post_attention_layernorm.weight", f"{block}.ffn_norm.weight", (width,)
-        )
-        for p in projections:
-            at, name = f"{source}.{p.source}", f"{block}.{p.name}"
-            yield _Slot(f"{at}.weight", f"{name}.weight", p.shape, p.rotary_heads)
-            if config.mlp_bias if p.source.startswith("mlp") else config.attention_bias:
-                yield _Slot(f"{at}.bias", f"{name}.bias", p.shape[:1], p.rotary_heads)
-    yield _Slot("model.norm.weight", "output_norm.weight", (width,))
+    queries = config.num_attention_heads * config.head_size
+    keys = config.kv_heads * config.head_size
+    projections = {
+        "self_attn.q_proj": (queries, width),
+        "self_attn.k_proj": (keys, width),
+        "self_attn.v_proj": (keys, width),
+        "self_attn.o_proj": (width, queries),
+        "mlp.gate_proj": (inner, width),
+        "mlp.up_proj": (inner, width),
+        "mlp.down_proj": (width, inner),
+    }
+    yield "model.embed_tokens.weight", (config.vocab_size, width)
+    for layer in (f"model.layers.{n}" for n in range(config.num_hidden_layers)):
+        yield f"{layer}.input_layernorm.weight", (width,)
+        yield f"{layer}.post_attention_layernorm.weight", (width,)
+        for name, shape in projections.items():
+            yield f"{layer}.{name}.weight", shape
+            if config.mlp_bias if name.startswith("mlp") else config.attention_bias:
+                yield f"{layer}.{name}.bias", shape[:1]
+    yield "model.norm.weight", (width,)
     if not config.ties_embeddings:
-        yield _Slot("lm_head.weight", "output.weight", (config.vocab_size, width))
+        yield "lm_head.weight", (config.vocab_size, width)
 
 
-def _read(tensor: StoredTensor, rotary_heads: int | None) -> NDArray[np.float32]:
-    values = tensor.read()
+def _read(tensor: LocalTensor, rotary_heads: int | None) -> NDArray[np.float32]:
+    values = values_of(tensor)
     if rotary_heads is None:
         return values
     # Transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours.

@@ -13,7 +13,7 @@ _NO_CONTENT = ("type", "id", "cache_control")
 _BINARY = re.compile(r"data:[^,]{0,200};base64,.*|[A-Za-z0-9+/=_-]{1000,}", re.DOTALL)
 
 
-def make_readable(body: Any, omissions: Omissions) -> None:
+def replace_unknown_types(body: Any, omissions: Omissions) -> None:
     """Change the body in place. What has the wrong shape is left for the structs to refuse."""
     if not isinstance(body, dict):
         return
