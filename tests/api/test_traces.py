@@ -70,6 +70,11 @@ def spelled(line):
         except ValueError:
             # Tagged parameters cannot be broken JSON. The client's repair is an edit either way.
             arguments = json.loads(call["arguments"] + '"}')
+        # A strict tool's grammar has the schema's order, which the mock did not keep to.
+        for tool in (tool.get("function", tool) for tool in line["body"]["tools"]):
+            if tool.get("strict") and tool["name"] == call["name"]:
+                keys = tool["parameters"]["properties"]
+                arguments = {key: arguments[key] for key in keys if key in arguments}
         texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
         calls.append(call_text(shown_name(call["name"], line["body"]["tools"]), **texts))
     text = (recorded.get("text") or "") + "\n".join(calls) + recorded.get("text_after", "")
