@@ -110,7 +110,7 @@ def test_a_long_reply_shows_its_tokens_and_their_rate(log_to):
     monitor.queued("a", Scope(), "chat", REPORT.prompt_tokens)
     monitor.started("a", REPORT)
     for tokens in range(1, 26):
-        monitor.wrote("a", tokens)
+        monitor.decoded("a", tokens)
         now[0] += 0.125
     lines = [line.split(" ", 2)[2] for line in log.getvalue().split(ERASE_LINE)[1:]]
     assert lines == [f"writing {tokens} tokens 8.0/s" for tokens in range(17, 26, 2)]

@@ -96,7 +96,7 @@ class Monitor:
         if is_waiting:
             log.info("encoding an image", extra=PROGRESS)
 
-    def wrote(self, id: str, reply_tokens: int) -> None:
+    def decoded(self, id: str, reply_tokens: int) -> None:
         """Called for every token, while the GPU waits."""
         request, now = self._active[id], self._clock()
         request.view.written_tokens = reply_tokens

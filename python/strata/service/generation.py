@@ -59,7 +59,7 @@ class Generation:
         step = self._decoder.advance(logits)
         if step.tokens:
             self._reply_tokens += len(step.tokens)
-            self._monitor.wrote(self._reply.id, self._reply_tokens)
+            self._monitor.decoded(self._reply.id, self._reply_tokens)
         return step
 
     def forced(self) -> Sequence[int]:
