@@ -17,8 +17,9 @@ class Step:
 
     # Evaluated next, in one go: usually the sampled token. None at all ends the reply.
     tokens: Sequence[int] = ()
-    # How many of `tokens` come before a live end, if there is one among them.
-    live_end_after: int | None = None
+    # Set where the thinking ends among `tokens`: how many come before. A client that edits the
+    # call which follows resumes from a checkpoint there.
+    checkpoint_after: int | None = None
 
 
 class Vocabulary(Protocol):

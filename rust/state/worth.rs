@@ -18,7 +18,7 @@ impl Kinds {
     pub const BRANCH: Self = Self(4);
     pub const PERIODIC: Self = Self(8);
     pub const PROMPT_END: Self = Self(16);
-    pub const LIVE_END: Self = Self(32);
+    pub const THINKING_END: Self = Self(32);
     pub const REPLY_END: Self = Self(64);
 
     /// Whether the two sets have a kind in common.
@@ -54,7 +54,7 @@ pub enum Role {
     Tip { position: usize },
     /// The end of the system text, or the start of the newest user message.
     Anchor,
-    /// The newest prompt end or reply end, or the live end of the newest reply.
+    /// The newest prompt end or reply end, or where the newest reply's thinking ends.
     Recent,
     /// A point where paths that are both in use part.
     Fork,
@@ -107,7 +107,7 @@ pub fn role_of(kinds: Kinds, beyond: &Beyond, in_preamble: bool, spacing: Spacin
         Role::Anchor
     } else if newest(Kinds::PROMPT_END)
         || newest(Kinds::REPLY_END)
-        || (newest(Kinds::LIVE_END) && !beyond.kinds.has(Kinds::PROMPT_END))
+        || (newest(Kinds::THINKING_END) && !beyond.kinds.has(Kinds::PROMPT_END))
     {
         Role::Recent
     } else if beyond.forks {

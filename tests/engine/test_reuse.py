@@ -139,9 +139,9 @@ THINKING, CLOSING = words(40, 7), words(6, 8)
 @pytest.mark.parametrize(
     ("steps", "live_end"),
     [
-        ([*THINKING, Step(CLOSING.tolist(), live_end_after=0)], 40),
-        ([*THINKING, Step(CLOSING.tolist(), live_end_after=2)], 42),
-        ([*THINKING, Step(CLOSING.tolist(), live_end_after=6)], 46),
+        ([*THINKING, Step(CLOSING.tolist(), checkpoint_after=0)], 40),
+        ([*THINKING, Step(CLOSING.tolist(), checkpoint_after=2)], 42),
+        ([*THINKING, Step(CLOSING.tolist(), checkpoint_after=6)], 46),
     ],
 )
 def test_an_edited_reply_resumes_at_the_live_end(start, caplog, steps, live_end):
@@ -166,7 +166,7 @@ def test_an_edited_reply_resumes_at_the_live_end(start, caplog, steps, live_end)
 def test_where_the_live_end_is_skipped(start, caplog, settings, fields, resumes_at):
     caplog.set_level(logging.INFO, "strata")
     rig = start(**settings)
-    rig.ask(chat(2), [*THINKING, Step(CLOSING.tolist(), live_end_after=0)], **fields)
+    rig.ask(chat(2), [*THINKING, Step(CLOSING.tolist(), checkpoint_after=0)], **fields)
     assert caplog.messages == []
     assert rig.ask(join(chat(2), THINKING, words(9, 3))).reuse.cached_tokens == resumes_at
 
@@ -175,7 +175,7 @@ def test_a_live_end_that_was_just_restored_is_not_taken_again(start, caplog):
     rig = start(live_ckpt_min=1)
     rig.ask(chat(2))
     caplog.set_level(logging.INFO, "strata")
-    assert rig.ask(chat(2), [Step(CLOSING.tolist(), live_end_after=0)]).read == 0
+    assert rig.ask(chat(2), [Step(CLOSING.tolist(), checkpoint_after=0)]).read == 0
     assert caplog.messages == []
 
 

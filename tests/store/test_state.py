@@ -129,7 +129,7 @@ def test_a_live_end_lasts_until_the_next_round(start):
         thought = join(prompt, text((3, number), 300))
         tokens = join(thought, text((4, number), 20))
         engine.save(prompt, CheckpointKind.PROMPT_END)
-        engine.save(thought, CheckpointKind.LIVE_END)
+        engine.save(thought, CheckpointKind.THINKING_END)
         engine.save(tokens, CheckpointKind.REPLY_END)
         assert engine.has_checkpoint(thought)
 

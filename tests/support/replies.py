@@ -128,8 +128,8 @@ class Outcome:
         """How many of the reply's tokens come before each."""
         ends, position = [], 0
         for step in self.steps:
-            if step.live_end_after is not None:
-                ends.append(position + step.live_end_after)
+            if step.checkpoint_after is not None:
+                ends.append(position + step.checkpoint_after)
             position += len(step.tokens)
         return ends
 

@@ -21,7 +21,7 @@ from strata.events import Repair, StopReason
 from strata.tokens import Logits, Step
 
 # How much white space may come before the thinking in a reply that is held to a grammar.
-_MAX_LEAD_CHARS = 2
+_MAX_SPACE_CHARS = 2
 # White space that may follow an argument beyond what its grammar has.
 _MAX_GAP_BYTES = 16
 # Enough for a closing tag in single bytes, and that white space.
@@ -76,7 +76,7 @@ class ReplyDecoder:
         self._unmasked_tokens = 0
         # Where the run of tokens began that the mask has left to the model.
         self._free_from = 0
-        self._live_end: int | None = None
+        self._checkpoint_at: int | None = None
         self._sampled: Sampled | None = None
         phase = self._parser.phase
         may_open = phase is Phase.UNDECIDED and markers.can_open_thinking
@@ -86,7 +86,7 @@ class ReplyDecoder:
 
     def advance(self, logits: Logits) -> Step:
         ids = self._reply.ids
-        start, self._live_end = len(ids), None
+        start, self._checkpoint_at = len(ids), None
         if not (self._queued or self._is_over):
             self._choose(logits)
         while self._queued and not self._is_over:
@@ -96,7 +96,9 @@ class ReplyDecoder:
                 break
         if self._is_over:
             return Step()
-        return Step(ids[start:], None if self._live_end is None else self._live_end - start)
+        return Step(
+            ids[start:], None if self._checkpoint_at is None else self._checkpoint_at - start
+        )
 
     def forced(self) -> Sequence[int]:
         """What is bound to come next."""
@@ -209,7 +211,7 @@ class ReplyDecoder:
         if parser.phase is not phase:
             self._change_phase(phase)
         elif not held_call and parser.holds_call:
-            self._mark_live_end(len(reply.ids) - 1)
+            self._ask_for_checkpoint(len(reply.ids) - 1)
         if rules.one_call and not self._token_mask and reply.output.unclosed is not None:
             may_go_on = not reply.output.calls
             self._token_mask = ClosingMask(reply.output.unclosed, self._markers, may_go_on)
@@ -221,19 +223,19 @@ class ReplyDecoder:
         if parser.phase is Phase.THINKING:
             self._token_mask = None
             if parser.holds_call:
-                self._mark_live_end(position - 1)
+                self._ask_for_checkpoint(position - 1)
         elif before is Phase.THINKING:
-            self._mark_live_end(position)
+            self._ask_for_checkpoint(position)
             self._begin_answer(parser.after_thinking, self._after_close())
 
-    def _mark_live_end(self, position: int) -> None:
-        if self._live_end is None:
-            self._live_end = position
+    def _ask_for_checkpoint(self, position: int) -> None:
+        if self._checkpoint_at is None:
+            self._checkpoint_at = position
 
     def _close_thinking(self, last_words: str) -> None:
         assert self._dialect.thinking
         self._has_closed_thinking = True
-        self._mark_live_end(len(self._reply.ids))
+        self._ask_for_checkpoint(len(self._reply.ids))
         # The words may be a client's, and must not become a marker.
         if self._markers.is_plain(last_words):
             self._append(last_words + self._dialect.thinking.closing)
@@ -246,24 +248,24 @@ class ReplyDecoder:
         thinking = self._dialect.thinking
         return thinking.after_close if thinking and not self._has_closed_thinking else ""
 
-    def _begin_answer(self, written: str, lead: str = "") -> None:
+    def _begin_answer(self, written: str, text_before: str = "") -> None:
         """Start holding the reply to its grammar. `written` is what it has after any thinking."""
         grammar = self._rules.grammar
         if grammar is None:
             return
         if self._rules.is_exact:
             self._token_mask = grammar.after("")
-            self._complete(written, lead, self._rules.header)
+            self._complete(written, text_before, self._rules.header)
             self._unmasked_tokens = len(self._queued)
             return
         self._token_mask = grammar.after(written) or grammar
         if self._rules.force_call:
-            self._complete(written, lead, self._dialect.calls.opening)
+            self._complete(written, text_before, self._dialect.calls.opening)
 
-    def _complete(self, written: str, lead: str, opening: str) -> None:
+    def _complete(self, written: str, text_before: str, opening: str) -> None:
         """Append the rest of an opening, unless the reply has gone another way."""
         if not written:
-            self._append(lead + opening)
+            self._append(text_before + opening)
         elif opening.lstrip().startswith(written.lstrip()):
             self._append(opening.lstrip().removeprefix(written.lstrip()))
 
@@ -281,8 +283,8 @@ class ReplyDecoder:
         text = self._reply.undecided_text + self._markers.piece(token).decode(errors="replace")
         text = text.removeprefix(self._dialect.message_start)
         words, opener, markers = text.lstrip(), thinking.open.lstrip(), self._dialect.markers
-        # White space that turns out to be no lead would break a grammar of the client's.
-        most = len(thinking.open) - len(opener) if self._rules.is_exact else _MAX_LEAD_CHARS
+        # White space that no thinking follows would break a grammar of the client's.
+        most = len(thinking.open) - len(opener) if self._rules.is_exact else _MAX_SPACE_CHARS
         if len(text) - len(words) > most or token in self._markers.end_tokens:
             return False
         is_marker_first = not words or words.startswith(markers) or not opener.startswith(markers)

@@ -9,9 +9,9 @@ from strata.dialects.dialect import Dialect, Tagged
 from strata.dialects.families import DIALECTS, THINK
 from strata.dialects.formats import split_format
 from strata.dialects.parsing.calls import Offer
-from strata.dialects.parsing.runs import BrokenRunError, Runs
+from strata.dialects.parsing.groups import BrokenGroupError, CallGroupReader
 from strata.dialects.parsing.scanner import Scanner, finish
-from strata.dialects.parsing.sinks import Tape
+from strata.dialects.parsing.sinks import BufferedCalls
 from strata.request import ToolCall
 
 # A call with no opener comes straight after the role's name and any marker that ends its header.
@@ -80,15 +80,19 @@ def _reads(dialect: Dialect, text: str, call: ToolCall) -> bool:
     else:
         starts = [found.end() for found in _ROLE_HEADER.finditer(text)]
     for start in starts:
-        scan, tape = Scanner.of(text[start:]), Tape()
+        scan, buffered = Scanner.of(text[start:]), BufferedCalls()
         for marker in (dialect.message_start, dialect.message_end):
             finish(scan.skip(marker))
         try:
-            finish(Runs(scan, replace(dialect, siblings=()), Offer({call.name: {}})).read(tape))
-        except BrokenRunError:
+            finish(
+                CallGroupReader(scan, replace(dialect, siblings=()), Offer({call.name: {}})).read(
+                    buffered
+                )
+            )
+        except BrokenGroupError:
             continue
-        read = (tape.name, json.loads("".join(tape.arguments)))
-        if read == (call.name, json.loads(call.arguments)) and tape.kinds <= {"loose_json"}:
+        read = (buffered.name, json.loads("".join(buffered.arguments)))
+        if read == (call.name, json.loads(call.arguments)) and buffered.kinds <= {"loose_json"}:
             return True
     return False
 

@@ -45,6 +45,6 @@ def drive(outcome: Outcome, passes: Passes, policy: CheckpointPolicy) -> bool:
 def _advance(slot: Slot, row: Logits, policy: CheckpointPolicy) -> Step:
     step = slot.job.driver.advance(row)
     slot.job.append(step.tokens)
-    if step.live_end_after is not None and policy.takes_checkpoints(slot.job):
-        slot.stops.add(slot.position + step.live_end_after, CheckpointKind.LIVE_END)
+    if step.checkpoint_after is not None and policy.takes_checkpoints(slot.job):
+        slot.stops.add(slot.position + step.checkpoint_after, CheckpointKind.THINKING_END)
     return step

@@ -128,20 +128,20 @@ class Assembly:
         """Returns what now follows the generation prompt."""
         dialect, escape = self._format.dialect, self._format.tokenizer.escape
         thinking, thinks = dialect.thinking, self._frame.style.thinks
-        start, reasoning, lead = "", "", text_opening(dialect, opening)
+        start, reasoning, text_before = "", "", text_opening(dialect, opening)
         if thinking and (thought := self._thought_of(cut_off, opening)) is not None:
             self._add(text)
             self._parts.append(thought)
-            text, lead = "", thinking.after_close + dialect.text_header
+            text, text_before = "", thinking.after_close + dialect.text_header
         elif thinking and thinks and prefill.reasoning and not thinking_is_closed(dialect, opening):
             start = "" if thinking_is_open(dialect, opening) else thinking.opening
-            reasoning, lead = prefill.reasoning, thinking.closing + dialect.text_header
+            reasoning, text_before = prefill.reasoning, thinking.closing + dialect.text_header
         if prefill.text:
             reasoning = reasoning.strip()
         else:
-            lead = ""
-        self._add(text + start + escape(reasoning) + lead + escape(prefill.text))
-        return start + reasoning + lead + prefill.text
+            text_before = ""
+        self._add(text + start + escape(reasoning) + text_before + escape(prefill.text))
+        return start + reasoning + text_before + prefill.text
 
     def _with_note(self, note: str) -> list[Message]:
         """It is flagged, since a later rendering, which lacks it, differs from there on."""
@@ -202,10 +202,10 @@ class Assembly:
                 sampled = self._sampled(known, from_reply=True)
                 if sampled is None or self._render(self._messages[:end], known.index) is None:
                     continue
-                lead = self._render(self._messages[: known.index], anchor)
-                if lead is None or not lead.endswith(known.frontier.turn.opening):
+                text_before = self._render(self._messages[: known.index], anchor)
+                if text_before is None or not text_before.endswith(known.frontier.turn.opening):
                     continue
-                self._add(lead)
+                self._add(text_before)
                 self._parts.append(sampled[0])
                 self._add(sampled[1])
                 anchor = known.index

@@ -109,9 +109,9 @@ class PromptBuilder:
         if isinstance(prompt.content, str):
             refuse_raw(prompt.content, vocabulary, self.max_prompt_tokens)
             tokens = vocabulary.tokenize(prompt.content)
-            lead = vocabulary.leading_token
-            if lead is not None and tokens[:1].tolist() != [lead]:
-                tokens = np.insert(tokens, 0, lead)
+            bos = vocabulary.leading_token
+            if bos is not None and tokens[:1].tolist() != [bos]:
+                tokens = np.insert(tokens, 0, bos)
         elif all(0 <= token < vocabulary.size for token in prompt.content):
             tokens = np.array(prompt.content, np.int32)
         else:

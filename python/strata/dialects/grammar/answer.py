@@ -57,26 +57,28 @@ def reply_grammar(dialect: Dialect, allowed: Allowed) -> str:
         answer = lark.json(normalised(allowed.answer.schema), indented=True)
         options.append(f"{space} {header} {answer} {optional(end)}")
     # What may come before the calls.
-    leads = [space]
+    texts_before = [space]
     if allowed.text:
         options.append(f"{header} {optional(lark.terminal(text))}")
         if end:
             message = f"{header} {lark.terminal(f'({text}) {end}')}"
             options.append(message)
-            leads.append(f"{message} {optional(start)}")
+            texts_before.append(f"{message} {optional(start)}")
     if allowed.tools:
         parallel = allowed.parallel and syntax.parallel
         call = lark.rule(either(_call(lark, syntax, tool) for tool in allowed.tools))
         if syntax.address:
             call += f" {literal(syntax.closer)}"
             more = f"({end} {start} {call})*" if parallel else ""
-            options.append(f"{either(leads)} {call} {more} {optional(end)}")
+            options.append(f"{either(texts_before)} {call} {more} {optional(end)}")
         else:
             opener = literal(syntax.opener)
-            leads = [f"{lead} {opener}" for lead in leads]
+            texts_before = [f"{text_before} {opener}" for text_before in texts_before]
             if allowed.text and syntax.sign and not header:
-                leads[0] = lark.terminal(f"({text}) {opener}")
-            options.append(f"{either(leads)} {_calls(syntax, call, space, parallel)} {space}")
+                texts_before[0] = lark.terminal(f"({text}) {opener}")
+            options.append(
+                f"{either(texts_before)} {_calls(syntax, call, space, parallel)} {space}"
+            )
     return lark.text(f"{optional(start)} {either(options)}")
 
 

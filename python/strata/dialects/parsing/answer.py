@@ -3,11 +3,11 @@
 from strata.dialects.dialect import Dialect, Inline
 from strata.dialects.formats import MARKER, first_word, is_marked, misspellings
 from strata.dialects.parsing.calls import Offer
+from strata.dialects.parsing.groups import BrokenGroupError, CallGroupReader
 from strata.dialects.parsing.prose import Prose
 from strata.dialects.parsing.quotes import Quotes
-from strata.dialects.parsing.runs import BrokenRunError, Runs
 from strata.dialects.parsing.scanner import Reading, Scanner, stops_of
-from strata.dialects.parsing.sinks import Sink, Tape
+from strata.dialects.parsing.sinks import BufferedCalls, Sink
 from strata.events import BrokenCall, Repair
 
 # Recipients of a message that are no tools.
@@ -29,7 +29,7 @@ class Answer:
     ) -> None:
         self._scan, self._dialect, self._sink = scan, dialect, sink
         self._has_tools, self._mends = bool(offer.tools), not is_verbatim
-        self._runs = Runs(scan, dialect, offer)
+        self._groups = CallGroupReader(scan, dialect, offer)
         self._quotes = Quotes()
         self.prose = Prose(
             sink.add_text, after_marker=after_marker, marker_may_follow=self._has_tools
@@ -110,7 +110,7 @@ class Answer:
         if any(word.startswith(stop) for word in self._call_words):
             is_spoken_of = self._quotes.in_sentence and not self._scan.is_control()
             if not (self._quotes.in_code or is_spoken_of or self._is_in_final(0)):
-                self.add_slip(BrokenCall("syntax", self._runs.tool))
+                self.add_slip(BrokenCall("syntax", self._groups.tool))
             self._has_shown_call = True
         self._show(self._scan.take(len(stop)))
 
@@ -125,7 +125,7 @@ class Answer:
         may_call = self._has_tools and not (dialect.calls.address and self._is_in_final(0))
         if may_call and (yield from scan.sees(dialect.calls.sign)):
             if self._quotes.in_code:
-                return self._settle((yield from self._runs.try_quoted()))
+                return self._settle((yield from self._groups.try_quoted()))
             return (yield from self._calls())
         if (yield from self._sees_boundary()):
             yield from scan.skip(*self._ends)
@@ -167,15 +167,15 @@ class Answer:
         """False if nothing was taken."""
         scan, dialect = self._scan, self._dialect
         try:
-            yield from self._runs.read(self)
-        except BrokenRunError as error:
+            yield from self._groups.read(self)
+        except BrokenGroupError as error:
             return (yield from self._broken(error))
-        yield from self._runs.skip_leftovers(self)
+        yield from self._groups.skip_leftovers(self)
         if scan.cut and dialect.calls.closer.strip().startswith(scan.pending().strip()):
             scan.take(scan.pending_chars)
         return True
 
-    def _broken(self, error: BrokenRunError) -> Reading[bool]:
+    def _broken(self, error: BrokenGroupError) -> Reading[bool]:
         scan, dialect, call = self._scan, self._dialect, error.call
         if error.started or (scan.cut and dialect.calls.sign):
             # Nothing may follow half a call: on every protocol, that would pass it off as whole.
@@ -195,7 +195,7 @@ class Answer:
         return True
 
     def _doubtful_calls(self) -> Reading[bool]:
-        if not (self._has_tools and self._mends and (yield from self._runs.may_start())):
+        if not (self._has_tools and self._mends and (yield from self._groups.may_start())):
             return False
         if self._quotes.in_code:
             return False
@@ -204,14 +204,14 @@ class Answer:
         if self._is_final and self._is_in_final((yield from self._scan.gap())):
             return False
         starts_reply = not self._quotes.last
-        found = yield from self._runs.try_doubtful(self, starts_reply=starts_reply)
+        found = yield from self._groups.try_doubtful(self, starts_reply=starts_reply)
         is_taken = self._settle(found)
-        if isinstance(found, Tape):
-            yield from self._runs.skip_leftovers(self)
+        if isinstance(found, BufferedCalls):
+            yield from self._groups.skip_leftovers(self)
         return is_taken
 
-    def _settle(self, found: Tape | str) -> bool:
-        if isinstance(found, Tape):
+    def _settle(self, found: BufferedCalls | str) -> bool:
+        if isinstance(found, BufferedCalls):
             found.play(self)
         elif found:
             self._show(found)

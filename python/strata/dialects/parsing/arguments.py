@@ -89,8 +89,10 @@ class Arguments:
         finally:
             self.path.pop()
 
-    def member(self, members: Members, key: str, lead: str, value: Reading[None]) -> Reading[None]:
-        """Write `lead`, which spells the key, and the value. A repeat must say the same."""
+    def member(
+        self, members: Members, key: str, text_before: str, value: Reading[None]
+    ) -> Reading[None]:
+        """Write `text_before`, which spells the key, and the value. A repeat must say the same."""
         with self.inside(key):
             if key in members:
                 first = "".join(self._parts[slice(*members[key])])
@@ -98,7 +100,7 @@ class Arguments:
                     raise MalformedError("conflicting_values")
                 self.note("repeated_key")
                 return
-            self.write(lead)
+            self.write(text_before)
             start = len(self._parts)
             yield from value
             members[key] = start, len(self._parts)

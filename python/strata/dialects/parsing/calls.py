@@ -14,7 +14,7 @@ from strata.dialects.parsing.names import offered_name
 from strata.dialects.parsing.nested import NestedReader
 from strata.dialects.parsing.scanner import MalformedError, Match, Reading, Scanner, discard
 from strata.dialects.parsing.sequel import check_no_value_goes_on
-from strata.dialects.parsing.sinks import CallSink, Tape
+from strata.dialects.parsing.sinks import BufferedCalls, CallSink
 from strata.dialects.parsing.tagged import TaggedReader
 from strata.dialects.parsing.tags import call_starts, sees_stray
 from strata.dialects.schema import Schema
@@ -76,14 +76,14 @@ class CallReader:
         self._sink.finish_arguments(closer[len(written) :] if closer.startswith(written) else "")
         if isinstance(self._syntax.arguments, Inline) and not self._offer.is_constrained:
             yield from self._check_no_argument_follows()
-        is_taped = isinstance(self._sink, Tape)
-        if self._out.value_ends and not (is_taped and self._offer.is_constrained):
+        is_buffered = isinstance(self._sink, BufferedCalls)
+        if self._out.value_ends and not (is_buffered and self._offer.is_constrained):
             yield from check_no_value_goes_on(
                 scan,
                 self._syntax,
                 self._out.value_ends,
                 has_tail=self._has_tail,
-                is_quoted=is_taped and not self._is_doubtful,
+                is_quoted=is_buffered and not self._is_doubtful,
             )
         self._sink.end_call(label)
         for kind in self._repairs:

@@ -52,8 +52,8 @@ class NestedReader:
             yield from self._member(members, key)
 
     def _member(self, members: Members, key: str) -> Reading[None]:
-        lead = f"{',' if members else '{'}{quote(key)}:"
-        return self._out.member(members, key, lead, self._value(key))
+        text_before = f"{',' if members else '{'}{quote(key)}:"
+        return self._out.member(members, key, text_before, self._value(key))
 
     def _sees_open(self, offset: int = 0) -> Reading[Match | None]:
         tag = yield from self._scan.sees(self._syntax.open, offset)
@@ -99,12 +99,12 @@ class NestedReader:
             yield from self._scalar(key)
             return
         if child.slots["key"] == self._syntax.item and "array" in out.kinds:
-            lead = "["
+            text_before = "["
             while name := (yield from self._skip_open()):
                 if name != self._syntax.item:
                     raise MalformedError
-                out.write(lead)
-                lead = ","
+                out.write(text_before)
+                text_before = ","
                 with out.inside(None):
                     yield from self._value(name)
             out.write("]")

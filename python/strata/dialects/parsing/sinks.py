@@ -28,7 +28,7 @@ class Sink(CallSink, Protocol):
 
 
 @dataclass
-class Tape:
+class BufferedCalls:
     """Holds calls that may yet turn out to be text."""
 
     # Of the last call.

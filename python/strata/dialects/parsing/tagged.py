@@ -46,8 +46,8 @@ class TaggedReader:
             key = tag.slots["key"].strip()
             if out.value_ends and self._may_be_text(key, scan.since(start)):
                 raise MalformedError("ambiguous")
-            lead = f"{',' if out.members else '{'}{quote(key)}:"
-            yield from out.member(out.members, key, lead, self._value(tag))
+            text_before = f"{',' if out.members else '{'}{quote(key)}:"
+            yield from out.member(out.members, key, text_before, self._value(tag))
 
     def _may_be_text(self, key: str, written: str) -> bool:
         """Whether an argument's tag, with all that was `written` for it, may be the last string's.
@@ -121,8 +121,8 @@ class TaggedReader:
         key = EndFinder(scan, self._calls, self._syntax, out).only_missing_key(0)
         if key is None:
             raise MalformedError("ambiguous")
-        lead = self._syntax.open.partition("<")[0]
-        scan.take(len(lead) * (yield from scan.has(lead)))
+        text_before = self._syntax.open.partition("<")[0]
+        scan.take(len(text_before) * (yield from scan.has(text_before)))
         out.note("missing_tag")
         return Match(0, {"key": key})
 

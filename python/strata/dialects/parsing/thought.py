@@ -3,10 +3,10 @@
 from strata.dialects.dialect import Dialect
 from strata.dialects.formats import first_word
 from strata.dialects.parsing.calls import Offer
+from strata.dialects.parsing.groups import CallGroupReader
 from strata.dialects.parsing.prose import Prose
-from strata.dialects.parsing.runs import Runs
 from strata.dialects.parsing.scanner import Reading, Scanner, Write, finish, stops_of
-from strata.dialects.parsing.sinks import Tape
+from strata.dialects.parsing.sinks import BufferedCalls
 
 
 class Thought:
@@ -15,7 +15,7 @@ class Thought:
     def __init__(self, dialect: Dialect, offer: Offer, write: Write) -> None:
         self.prose = Prose(write, after_marker=True)
         self._scan = Scanner()
-        self._runs = Runs(self._scan, dialect, offer)
+        self._groups = CallGroupReader(self._scan, dialect, offer)
         self._sign = dialect.calls.sign if offer.tools else ""
         self.holds_call = False
         self._reading = self._read()
@@ -37,8 +37,8 @@ class Thought:
         scan, stops = self._scan, stops_of([first_word(self._sign)])
         while stop := (yield from scan.until(stops, self.prose.add)):
             start, self.holds_call = scan.mark(), True
-            found = yield from self._runs.try_quoted()
-            if isinstance(found, Tape):
+            found = yield from self._groups.try_quoted()
+            if isinstance(found, BufferedCalls):
                 return scan.since(start)
             self.holds_call = False
             self.prose.add(found or scan.take(len(stop)))

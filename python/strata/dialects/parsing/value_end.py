@@ -51,8 +51,8 @@ def value_stops(calls: Calls, syntax: Tagged) -> tuple[str, ...]:
     """What interrupts the streaming of a value: any tag, with the white space that frames it."""
     stops = [*MARKER.findall(syntax.open + syntax.close), *_starts(calls, syntax)]
     for format in (syntax.open, calls.tail, calls.closer):
-        leads = {syntax.frame, _lead(format), syntax.frame + _lead(format)}
-        stops += [lead + first_word(format) for lead in leads if format]
+        texts_before = {syntax.frame, _text_before(format), syntax.frame + _text_before(format)}
+        stops += [text_before + first_word(format) for text_before in texts_before if format]
     return stops_of([*stops, syntax.frame + first_word(syntax.close)])
 
 
@@ -63,7 +63,7 @@ def _starts(calls: Calls, syntax: Tagged) -> tuple[str, ...]:
     return stops_of([*map(first_word, formats), *inner, *misspellings(syntax.close)])
 
 
-def _lead(format: str) -> str:
+def _text_before(format: str) -> str:
     return format[: len(format) - len(format.lstrip())]
 
 
@@ -175,8 +175,8 @@ class EndFinder:
         if tag.role == "open" and tag.key not in self._out.required:
             raise MalformedError("ambiguous")
         formats = {"open": self._syntax.open, "tail": self._calls.tail}
-        lead = _lead(formats.get(tag.role, self._calls.closer))
-        stop = len(self._text[: tag.start].removesuffix(lead))
+        text_before = _text_before(formats.get(tag.role, self._calls.closer))
+        stop = len(self._text[: tag.start].removesuffix(text_before))
         return End(self._unframed(stop), tag.start, "missing_tag")
 
     def _unframed(self, stop: int) -> int:
@@ -240,9 +240,9 @@ class EndFinder:
 
     def _is_spoken_of(self, tag: _Tag, before: str) -> bool:
         """Whether a tag is not where the syntax would put it: on a new line, or after no space."""
-        lead = self._text[tag.start - 1] if tag.start else before
-        is_framed = self._syntax.frame if tag.role == "close" else _lead(self._syntax.open)
-        return lead != "\n" if is_framed and tag.role != "start" else lead == " "
+        text_before = self._text[tag.start - 1] if tag.start else before
+        is_framed = self._syntax.frame if tag.role == "close" else _text_before(self._syntax.open)
+        return text_before != "\n" if is_framed and tag.role != "start" else text_before == " "
 
     def _follows_a_marker(self, tag: _Tag) -> bool:
         return self._text.endswith(tuple(MARKER.findall(self._syntax.close)), 0, tag.start)

@@ -49,7 +49,7 @@ class CheckpointPolicy:
     def __init__(self, cache: StateCache, settings: Settings) -> None:
         self._cache = cache
         self._every_tokens = settings.checkpoint_every or 0
-        self._live_end_min_tokens = settings.live_ckpt_min
+        self._thinking_end_min_tokens = settings.live_ckpt_min
 
     def saves(self, job: Job) -> bool:
         return job.save_state and self._cache.enabled
@@ -93,14 +93,14 @@ class CheckpointPolicy:
     def take_due(self, sequence: LiveSequence, stops: Stops, logits: Logits | None = None) -> None:
         """Take the checkpoints that are due where the sequence stands."""
         for kind in stops.pop(len(sequence.tokens)):
-            if kind is CheckpointKind.LIVE_END:
-                self._take_live_end(sequence)
+            if kind is CheckpointKind.THINKING_END:
+                self._take_at_thinking_end(sequence)
             else:
                 self._cache.save(sequence, kind, logits)
 
-    def _take_live_end(self, sequence: LiveSequence) -> None:
+    def _take_at_thinking_end(self, sequence: LiveSequence) -> None:
         position = len(sequence.tokens)
         newest = self._cache.store.match(sequence.scope, sequence.tokens).position
-        is_far = 0 < self._live_end_min_tokens <= position - newest
-        if is_far and self._cache.save(sequence, CheckpointKind.LIVE_END):
+        is_far = 0 < self._thinking_end_min_tokens <= position - newest
+        if is_far and self._cache.save(sequence, CheckpointKind.THINKING_END):
             log.info("checkpoint at the live end: %d tokens", position)

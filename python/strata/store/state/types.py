@@ -29,7 +29,7 @@ class CheckpointKind(Enum):
     BRANCH = 4
     PERIODIC = 8
     PROMPT_END = 16
-    LIVE_END = 32
+    THINKING_END = 32
     REPLY_END = 64
 
 

@@ -1,4 +1,4 @@
-"""Reads runs of calls: those that the family's opener announces, and those that are in doubt."""
+"""Reads groups of adjacent calls: those that the family's opener announces, and doubtful ones."""
 
 import re
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ from strata.dialects.dialect import Calls, Dialect, Inline
 from strata.dialects.formats import first_word, is_marked, misspellings
 from strata.dialects.parsing.calls import CallReader, Offer
 from strata.dialects.parsing.scanner import MalformedError, Reading, Scanner
-from strata.dialects.parsing.sinks import CallSink, Tape
+from strata.dialects.parsing.sinks import BufferedCalls, CallSink
 from strata.dialects.parsing.tags import call_starts, closing_tags
 from strata.events import BrokenCall, Repair, RepairKind
 
 
-class BrokenRunError(Exception):
+class BrokenGroupError(Exception):
     def __init__(self, call: BrokenCall, *, started: bool, taken: str) -> None:
         self.call = call
         # Part of the call has gone to the sink.
@@ -22,34 +22,34 @@ class BrokenRunError(Exception):
         self.taken = taken
 
 
-class Runs:
+class CallGroupReader:
     def __init__(self, scan: Scanner, dialect: Dialect, offer: Offer) -> None:
         self._scan, self._offer = scan, offer
         self._own, self._siblings = dialect.calls, dialect.siblings
         self._message_ends = dialect.message_ends
-        # The syntax of the run that is being read, or of the last.
+        # The syntax of the group that is being read, or of the last.
         self.syntax = dialect.calls
-        # The last run had the marker that ends one.
+        # The last group had the marker that ends one.
         self._is_closed = False
         # The tool of the last call that was tried.
         self.tool: str | None = None
 
     def read(self, sink: CallSink) -> Reading[None]:
-        """A run that starts with the family's own opener, whoever's syntax follows that."""
+        """A group that starts with the family's own opener, whoever's syntax follows that."""
         sign = self._own.sign
         alike = [sibling for sibling in self._siblings if sign and sibling.sign == sign]
         yield from self._first_of([self._own, *alike], sink)
 
-    def try_quoted(self) -> Reading[Tape | str]:
+    def try_quoted(self) -> Reading[BufferedCalls | str]:
         """Calls in a quotation count only if they end the turn. Otherwise, the text taken."""
-        start, tape = self._scan.mark(), Tape()
+        start, buffered = self._scan.mark(), BufferedCalls()
         try:
             while (yield from self._scan.sees(self._own.sign)):
-                yield from self.read(tape)
-                yield from self.skip_leftovers(tape)
+                yield from self.read(buffered)
+                yield from self.skip_leftovers(buffered)
             if (yield from self._scan.at_end()):
-                return tape
-        except BrokenRunError:
+                return buffered
+        except BrokenGroupError:
             pass
         return self._give_back(start)
 
@@ -62,31 +62,31 @@ class Runs:
         formats = (f for syntax in (self._own, *self._siblings) for f in _announcements(syntax))
         return {word[0] for word in (*map(first_word, formats), *self._offer.tools) if word}
 
-    def try_doubtful(self, sink: CallSink, *, starts_reply: bool) -> Reading[Tape | str]:
+    def try_doubtful(self, sink: CallSink, *, starts_reply: bool) -> Reading[BufferedCalls | str]:
         """Calls without the family's opener count only if they are closed, or end the turn.
 
         If nothing marks them at all, they must be the whole reply.
         `sink` hears of a call that stays text.
         """
-        scan, tape = self._scan, Tape()
+        scan, buffered = self._scan, BufferedCalls()
         start, self.tool = scan.mark(), None
         try:
             while syntaxes := (yield from self._announced()):
                 is_wrapped = yield from scan.sees_any(s.sign for s in syntaxes)
-                yield from self._first_of(syntaxes, tape)
+                yield from self._first_of(syntaxes, buffered)
                 starts_reply |= bool(is_wrapped) or self.syntax.has_marked_head
                 if not self._is_closed:
-                    yield from self.skip_leftovers(tape)
+                    yield from self.skip_leftovers(buffered)
                 if self._is_closed or (starts_reply and (yield from self._ends_message())):
-                    return tape
-        except BrokenRunError:
+                    return buffered
+        except BrokenGroupError:
             pass
-        if tape.name:
-            sink.add_slip(BrokenCall("cut_off" if scan.cut else "ambiguous", tape.name))
+        if buffered.name:
+            sink.add_slip(BrokenCall("cut_off" if scan.cut else "ambiguous", buffered.name))
         return self._give_back(start)
 
     def skip_leftovers(self, sink: CallSink) -> Reading[None]:
-        """Closing tags and brackets after the end of a run."""
+        """Closing tags and brackets after the end of a group."""
         brackets = ("}", "]") if isinstance(self.syntax.arguments, Inline) else ()
         while not (yield from self._scan.sees(self._own.sign)) and (
             yield from self._scan.skip(*closing_tags(self.syntax), *brackets)
@@ -117,7 +117,7 @@ class Runs:
         for self.syntax in syntaxes:
             try:
                 return (yield from self._run(sink))
-            except BrokenRunError as error:
+            except BrokenGroupError as error:
                 if error.started or error.taken:
                     raise
                 errors.append(error)
@@ -141,7 +141,7 @@ class Runs:
                 if is_first or call.started or taken or scan.cut:
                     broken = BrokenCall(error.kind, call.name or None)
                     started = call.started or (scan.cut and not is_first)
-                    raise BrokenRunError(broken, started=started, taken=taken) from None
+                    raise BrokenGroupError(broken, started=started, taken=taken) from None
                 break
             self.tool, repairs, is_first = call.name, [], False
             if (yield from self._closer(sink)):
@@ -165,7 +165,7 @@ class Runs:
                 yield from scan.skip(*misspellings(syntax.sign))
         if syntax.opener.endswith("[") and not (yield from scan.skip("[")):
             if not syntax.sign:
-                raise BrokenRunError(BrokenCall("syntax"), started=False, taken="")
+                raise BrokenGroupError(BrokenCall("syntax"), started=False, taken="")
             repairs.append("missing_tag")
         return repairs
 
@@ -189,7 +189,7 @@ class Runs:
 
 @cache
 def _announcements(syntax: Calls) -> tuple[str, ...]:
-    """Ways for a run to start: with its opener, with that misspelled, or with its first head."""
+    """Ways for a group to start: with its opener, with that misspelled, or with its first head."""
     head = syntax.head
     if syntax.is_object:
         head = re.sub(r'(?<=")(?=[:,])|(?<=\{)(?=")', " ", head.partition("{name}")[0])
