@@ -9,6 +9,7 @@ import pytest
 
 from strata.system import backends
 from tests.support.assets import ROOT
+from tests.support.programs import program
 
 TOOLS = {
     "nvidia-smi": "echo 'GPU 0: NVIDIA GeForce RTX 4090 (UUID: GPU-1)'",
@@ -78,9 +79,9 @@ def test_apple_silicon_gets_metal(having, monkeypatch):
     assert backends.detect()[0].name == "metal"
 
 
-@pytest.mark.skipif(not shutil.which("cmake"), reason="it needs CMake")
 def test_a_cpu_build_on_a_mac_overrules_the_bindings_choice_of_metal(tmp_path, monkeypatch):
     """The projects are nested as llama-cpp-python's are."""
+    program("cmake")
     (tmp_path / "ggml").mkdir()
     (tmp_path / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.21)\nproject(llama_cpp NONE)\n"

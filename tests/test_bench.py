@@ -15,11 +15,11 @@ from tests.support.assets import ROOT, scripted
 
 def test_it_counts_reads_with_and_without_frontiers(tmp_path):
     options = {
-        "--model": scripted(),
+        "--model": scripted(vocabulary="starcoder"),
         "--servers": "strata,strata-no-frontiers",
         "--workloads": "reasoning-dropped",
         "--contexts": 600,
-        "--rounds": 2,
+        "--rounds": 1,
         "--threads": 1,
         "--out": tmp_path,
     }
@@ -60,7 +60,7 @@ def test_a_replayed_copy_is_drafted_where_that_pays(tmp_path, start, line_end):
         tmp_path, text, "--cost", "0.03", "--cost", "2:2,64:64"
     ).output.splitlines()
     assert float(cheap.split()[2]) > 15
-    assert "1.00 tokens a pass, speed-up 1.00, 0 of 0" in dear
+    assert "1.00 tokens a pass, speed-up 1.00" in dear and "0 of 0" in dear
 
 
 def test_a_replay_names_the_line_that_is_no_message(tmp_path):

@@ -34,10 +34,10 @@ class Folder:
         self.path, self._model = path, narrow(memory)
 
     @contextmanager
-    def served(self, protocol=RESPONSES):
+    def served(self, protocol=RESPONSES, spec_type="auto"):
         """A shutdown writes all state that is worth a file."""
         with serve(
-            self._model, cache_dir=self.path, cache_disk_mib=256, spec_type="auto"
+            self._model, cache_dir=self.path, cache_disk_mib=256, spec_type=spec_type
         ) as server:
             self._secret_ids = np.array(server.tokenize(SECRET), "<i4").tobytes()
             yield Agent(server, protocol, salt="own")
@@ -132,7 +132,8 @@ def test_a_deletion_that_was_cut_short_is_finished_at_the_next_start(hybrids_fol
 
 def test_a_one_off_is_written_nowhere(folder, protocol):
     one_off = {"say": SECRET_ANSWER, "extra": {"strata_checkpoint": False}}
-    with folder.served(protocol) as agent:
+    # What a hybrid's last draft takes back of a one-off is never evaluated again, nor counted.
+    with folder.served(protocol, spec_type="none") as agent:
         messages, call = agent.loop(START, 1)
         agent.ask([*messages[:-1], *results(call.turn, f"Key:{SECRET}")], **one_off).assert_floor()
         agent.ask([system(f"Key:{SECRET}"), START[1]], [SECRET_TOOL], **one_off)
