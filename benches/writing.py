@@ -5,6 +5,7 @@ seed, as none from an agent does.
 """
 
 import base64
+import calendar
 import colorsys
 import heapq
 import inspect
@@ -29,6 +30,9 @@ _EDITS = [
     (base64._bytes_from_decode_data, "_bytes_from_decode_data", "to_bytes"),
     (colorsys.rgb_to_hsv, "minc", "least"),
     (heapq._siftdown, "parentpos", "above"),
+    (base64._input_type_check, "msg", "message"),
+    (colorsys.hsv_to_rgb, "hsv_to_rgb", "from_hsv"),
+    (calendar._get_default_locale, "_get_default_locale", "time_locale"),
 ]
 _SUBJECTS = "lighthouses bees glaciers trains bread volcanoes chess rivers owls paper tea bridges"
 _FORMS = ("a short story about", "an essay on the history of", "a letter about", "a poem on")
@@ -73,6 +77,8 @@ def agent_round(agent: Agent, _rounds: int) -> Figures:
     """
     function, old, new = _EDITS[agent.lap % len(_EDITS)]
     source, fields = inspect.getsource(function), _PLAIN | {"tools": [_READ_TOOL]}
+    # Once the files come round again, Strata would otherwise have the whole round cached.
+    fields |= {"cache_salt": str(agent.lap // len(_EDITS))}
     messages = [_SYSTEM, text("user", "Call read_file on a.py.")]
     turn = agent.send(messages, fields | {"parallel_tool_calls": False}).message()
     task = f"Rename `{old}` to `{new}`. Reply with the whole file in a code block, and no more."
