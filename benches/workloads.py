@@ -67,7 +67,8 @@ def tool_loop(
     replay: Callable[[Json], Json] = dict,
     between: Callable[[Agent], object] = lambda _: None,
 ) -> None:
-    messages = agent.scene.opening()
+    # A later lap must not find its first turn cached.
+    messages = agent.branch() if agent.lap else agent.scene.opening()
     reply = agent.send(messages)
     for number in range(rounds):
         messages = [*messages, *agent.answered(reply, replay)]
