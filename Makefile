@@ -1,6 +1,7 @@
 # Every target does its own set-up in .venv. The first compiles llama.cpp, which takes minutes.
 #
 #   make run MODEL=owner/repo:Q4_K_M ARGS="--port 8081"
+#   make run AGENT=pi            (starts that agent on the model, with `strata launch`)
 #   make run BACKEND=vulkan      (auto, cpu, cuda, rocm, vulkan, metal or rpc; the choice is kept)
 
 PYTHON ?= python3
@@ -14,7 +15,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 .PHONY: run test test-full lint backend test-device test-clients test-trained bench bench-core soak
 
 run: .venv/installed
-	@exec $(BIN)/strata serve $(if $(MODEL),"$(MODEL)") $(ARGS)
+	@exec $(BIN)/strata $(if $(AGENT),launch "$(AGENT)",serve) $(if $(MODEL),"$(MODEL)") $(ARGS)
 
 test: .venv/installed-dev
 	cargo test --quiet
