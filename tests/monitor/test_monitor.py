@@ -56,12 +56,17 @@ def read_slowly(seconds_per_batch):
 
 def test_a_request_gets_one_line(log_to):
     log = log_to(io.StringIO())
-    run_request(Monitor(), "a", Scope(), ["grep"])
+    monitor = Monitor(iter([0, 1, 1.25]).__next__, model="big")
+    monitor.queued("a", Scope(), "chat", REPORT.prompt_tokens, client="pi")
+    monitor.started("a", REPORT)
+    monitor.decoded("a", 1)
+    monitor.decoded("a", 2)
+    monitor.finished("a", FINISHED, ["grep"])
     (line,) = log.getvalue().splitlines()
     assert line.split(" ", 2)[2] == (
         "chat a match=tool-output-ids cached=1000 read=4000 reread=300 wrote=2 stop=end "
-        'first_token=1.500 seconds=3.500 calls="grep" '
-        'miss=changed:300:"messages[7], tool result, changed"'
+        'first_token=1.500 seconds=3.500 tokens_per_second=4.0 model="big" client="pi" '
+        'calls="grep" miss=changed:300:"messages[7], tool result, changed"'
     )
 
 

@@ -11,11 +11,15 @@ BAR_CELLS = 16
 MAX_QUOTED_CHARACTERS = 400
 
 
-def finished_line(id: str, route: str, finished: Finished, call_names: Sequence[str]) -> str:
+def parties(view: RequestView) -> str:
+    return f"model={quoted(view.model)} client={quoted(view.client)}"
+
+
+def finished_line(view: RequestView, finished: Finished) -> str:
     report, timings = finished.report, finished.timings
     seconds = timings.queue_seconds + timings.read_seconds + timings.reply_seconds
     fields = [
-        f"{route} {id} match={report.match}",
+        f"{view.route} {view.id} match={report.match}",
         f"cached={report.cached_tokens} read={report.read_tokens}",
     ]
     if report.reread_tokens:
@@ -24,10 +28,13 @@ def finished_line(id: str, route: str, finished: Finished, call_names: Sequence[
         fields.append(f"read_ahead={report.read_ahead_tokens}")
     fields.append(f"wrote={len(finished.reply_ids)} stop={finished.reason}")
     fields.append(f"first_token={timings.first_token_seconds:.3f} seconds={seconds:.3f}")
+    if view.tokens_per_second is not None:
+        fields.append(f"tokens_per_second={view.tokens_per_second:.1f}")
+    fields.append(parties(view))
     if finished.drafted_tokens:
         fields.append(f"drafted={finished.drafted_tokens} accepted={finished.accepted_tokens}")
-    if call_names:
-        fields.append(f"calls={quoted(','.join(call_names))}")
+    if view.calls:
+        fields.append(f"calls={quoted(','.join(view.calls))}")
     fields += (_slip_field("repair", repair) for repair in report.repairs)
     fields += (_slip_field("broken_call", call) for call in report.broken_calls)
     fields += map(_miss_field, report.misses)

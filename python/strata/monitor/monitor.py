@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from strata.events import Finished, Report
 from strata.monitor.console import PROGRESS
-from strata.monitor.lines import clipped, decode_line, finished_line, prefill_line, quoted
+from strata.monitor.lines import clipped, decode_line, finished_line, parties, prefill_line, quoted
 from strata.monitor.metrics import Metrics
 from strata.monitor.requests import RequestLog, RequestView, short_id, without_text
 from strata.request import Scope
@@ -51,13 +51,13 @@ class _Active:
 
 
 class Monitor:
-    """A request ends once: `finished`, `cancelled`, `failed` or `withdrawn`.
+    """One model's requests. Each ends once: `finished`, `cancelled`, `failed` or `withdrawn`.
 
     Any thread may call, but one at a time for a request. The lock guards only the lists.
     """
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.metrics = Metrics()
+    def __init__(self, clock: Callable[[], float] = time.monotonic, model: str = "") -> None:
+        self.model, self.metrics = model, Metrics()
         self._clock = clock
         self._lock = Lock()
         self._active: dict[str, _Active] = {}
@@ -66,9 +66,16 @@ class Monitor:
         self._dropped_line_at: dict[str, float] = {}
 
     def queued(
-        self, id: str, scope: Scope, route: str, prompt_tokens: int, *, is_one_off: bool = False
+        self,
+        id: str,
+        scope: Scope,
+        route: str,
+        prompt_tokens: int,
+        *,
+        is_one_off: bool = False,
+        client: str = "",
     ) -> None:
-        view = RequestView(short_id(id), route, time.time(), prompt_tokens)
+        view = RequestView(short_id(id), route, time.time(), prompt_tokens, self.model, client)
         with self._lock:
             self._active[id] = _Active(scope, view, is_one_off)
 
@@ -129,32 +136,43 @@ class Monitor:
             calls=calls,
         ).view
         self.metrics.finished(view.route, finished)
-        log.info(finished_line(view.id, view.route, finished, calls))
+        log.info(finished_line(view, finished))
 
     def cancelled(self, id: str) -> None:
         """The client left before the reply's first token."""
         request = self._end(id, state="finished", stop_reason="cancelled")
         view, prefilled = request.view, request.prefilled_tokens
         self.metrics.abandoned(view.route, "cancelled", prefilled)
-        line = "%s %s cached=%d read=%d wrote=0 stop=cancelled"
-        log.info(line, view.route, view.id, request.cached_tokens, prefilled)
+        line = "%s %s cached=%d read=%d wrote=0 stop=cancelled %s"
+        log.info(line, view.route, view.id, request.cached_tokens, prefilled, parties(view))
 
     def failed(self, id: str, message: str) -> None:
         error = None if self._active[id].is_one_off else clipped(message)
         request = self._end(id, state="failed", error=error)
-        self.metrics.abandoned(request.view.route, "error", request.prefilled_tokens)
-        log.warning("%s %s failed: %s", request.view.route, request.view.id, quoted(message))
+        view = request.view
+        self.metrics.abandoned(view.route, "error", request.prefilled_tokens)
+        log.warning("%s %s failed: %s %s", view.route, view.id, quoted(message), parties(view))
+
+    def fail_all(self, message: str) -> None:
+        """The model's process has died."""
+        for id in list(self._active):
+            self.failed(id, message)
 
     def refused(
-        self, scope: Scope | None, route: str, cause: str, message: str, prompt_tokens: int
+        self,
+        scope: Scope | None,
+        route: str,
+        cause: str,
+        message: str,
+        prompt_tokens: int,
+        client: str = "",
     ) -> None:
         """It was never queued. A caller without a valid key has no scope, and no list."""
         self.metrics.refused.labels(cause).inc()
         if scope is None:
             return
-        view = RequestView(
-            short_id(secrets.token_hex()), clipped(route), time.time(), prompt_tokens
-        )
+        id = short_id(secrets.token_hex())
+        view = RequestView(id, clipped(route), time.time(), prompt_tokens, self.model, client)
         view.state, view.refused, view.error = "failed", cause, clipped(message)
         with self._lock:
             self._ended.add(scope, view)

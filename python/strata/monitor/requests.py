@@ -27,6 +27,10 @@ class RequestView(Struct):
     # Seconds since the Unix epoch.
     created: float
     prompt_tokens: int
+    # Empty for one that was refused before a model was chosen.
+    model: str = ""
+    # What its User-Agent starts with.
+    client: str = ""
     state: Literal["queued", "reading", "replying", "finished", "failed"] = "queued"
     # How much of the prompt is in the model, cached tokens included.
     position: int = 0
