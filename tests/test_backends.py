@@ -1,13 +1,16 @@
 """Choosing a back end, with stand-in toolchains on the PATH."""
 
+import json
 import platform
+import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import Distribution
 
 import pytest
 
-from strata.system import backends
+from strata.system import backends, gpu_advice
 from tests.support.assets import ROOT
 from tests.support.programs import program
 
@@ -31,10 +34,11 @@ def having(tmp_path, monkeypatch):
     """Leaves the machine with these programs alone."""
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CMAKE_ARGS", raising=False)
+    monkeypatch.setenv("DIST", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setattr(platform, "system", lambda: "Linux")
     monkeypatch.setattr(backends, "_find", lambda program, *_: shutil.which(program))
-    monkeypatch.setattr(backends.detect, "__defaults__", (tmp_path,))
+    monkeypatch.setattr(backends, "_CARDS", tmp_path)
 
     def having(*tools):
         for tool in tools:
@@ -70,7 +74,59 @@ def test_a_gpu_needs_its_driver_and_its_toolkit(having, tools, name, advice):
 def test_a_card_with_no_tools_at_all_gets_advice(having, tmp_path):
     (tmp_path / "card0/device").mkdir(parents=True)
     (tmp_path / "card0/device/vendor").write_text("0x1002\n")
-    assert "AMD GPU with vulkan, install vulkan-tools" in backends.unused_gpu()
+    assert "AMD GPU with vulkan, install vulkan-tools" in backends.detect()[1]
+    assert re.search("install vulkan-tools.*: make run BACKEND=vulkan$", gpu_advice.unused_gpu())
+
+
+def test_a_back_end_without_its_driver_gets_a_line(having):
+    assert gpu_advice.unused_gpu() is None
+    assert "the cuda back end finds no GPU" in gpu_advice.unused_gpu(["cuda"])
+    having("nvidia-smi")
+    assert "the cuda back end finds no GPU" in gpu_advice.unused_gpu(["cuda"])
+    assert gpu_advice.unused_gpu(["vulkan"]).endswith("make run BACKEND=cuda")
+
+
+@pytest.fixture
+def installed(having, tmp_path, monkeypatch):
+    """Gives the advice of an installation outside a clone."""
+    monkeypatch.setattr(backends, "PROJECT", tmp_path / "none")
+    monkeypatch.setattr(sys, "executable", "/my env/python")
+    monkeypatch.setattr(gpu_advice, "distribution", lambda _: Distribution.at(tmp_path))
+
+    def installed(version, installer="pip", origin=None):
+        link = f"Project-URL: {backends.WHEELS_LABEL}, https://example.org/wheels"
+        (tmp_path / "METADATA").write_text(f"Version: {version}\n{link}\n")
+        (tmp_path / "INSTALLER").write_text(installer)
+        (tmp_path / "direct_url.json").write_text(json.dumps({"url": origin} if origin else {}))
+        return gpu_advice.unused_gpu()
+
+    return installed
+
+
+def test_a_build_by_pip_is_told_to_rebuild(having, installed):
+    having("nvidia-smi")
+    command = "run: CMAKE_ARGS=-DGGML_CUDA=ON '/my env/python' -m pip install --force-reinstall"
+    assert f"the CUDA toolkit (nvcc), then {command}" in installed("1.2")
+    having("nvcc")
+    assert re.search(
+        r"use it, run: CMAKE_ARGS='.*/nvcc .* llama-cpp-python==1.2$", installed("1.2")
+    )
+
+
+def test_a_wheel_is_told_of_the_wheel_for_its_gpu(having, installed, tmp_path):
+    having("rocminfo")
+    assert installed("1.2+strata", "uv").endswith(
+        "use it, run: uv pip install --python '/my env/python' "
+        "--find-links https://example.org/wheels strata-backend-vulkan==1.2+strata"
+    )
+    having("nvidia-smi")
+    origin = (tmp_path / "strata_server.whl").as_uri()
+    assert "`make dist BACKEND=cuda`" in installed("1.2+strata", origin=origin)
+    (tmp_path / "strata_backend_vulkan-1.2+strata-any.whl").touch()
+    assert installed("1.2+strata", origin=origin).endswith(
+        "use it, run: '/my env/python' -m pip install "
+        f"--find-links {tmp_path} strata-backend-vulkan==1.2+strata"
+    )
 
 
 def test_apple_silicon_gets_metal(having, monkeypatch):
@@ -100,7 +156,7 @@ def test_a_cpu_build_on_a_mac_overrules_the_bindings_choice_of_metal(tmp_path, m
 def built(having, tmp_path, monkeypatch):
     """Installs with a stand-in for pip, and gives what that was asked."""
     python, log = tmp_path / "python", tmp_path / "log"
-    python.write_text(f'#!/bin/sh\necho "$CMAKE_ARGS $HIPCXX $*" > {log}\nexit $FAIL\n')
+    python.write_text(f'#!/bin/sh\necho "$CMAKE_ARGS $HIPCXX $*" >> {log}\nexit $FAIL\n')
     python.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(python))
 
@@ -132,7 +188,7 @@ def test_a_cpu_build_on_a_mac_is_made_once(built, monkeypatch):
 def test_a_change_rebuilds_and_a_choice_is_kept(having, built, monkeypatch):
     assert built() == ""
     having("nvidia-smi", "nvcc", "hipconfig")
-    assert "BACKEND=cuda" in backends.unused_gpu()
+    assert "BACKEND=cuda" in gpu_advice.unused_gpu()
     assert "-DGGML_CUDA=ON" in (line := built()) and "--no-cache-dir" in line
     having("nvidia-smi broken")
     assert built() == ""
@@ -148,6 +204,29 @@ def test_a_change_rebuilds_and_a_choice_is_kept(having, built, monkeypatch):
         built("auto")
     monkeypatch.delenv("FAIL")
     assert built("cpu")
+
+
+def test_wheels_at_hand_take_the_place_of_a_build(having, built, tmp_path, monkeypatch):
+    pinned = f"{backends.binding_version()}+strata"
+
+    def add_wheel(name, version=pinned):
+        path = tmp_path / f"{name}-{version}-py3-none-manylinux_2_28_{platform.machine()}.whl"
+        path.touch()
+        return path
+
+    add_wheel("llama_cpp_python", "0.0.1+strata")
+    assert built() == ""
+    binding, vulkan = add_wheel("llama_cpp_python"), add_wheel("strata_backend_vulkan")
+    assert built().endswith(f"pip install {binding}\n")
+    assert built() == built("rpc") == ""
+    having("nvidia-smi")
+    assert built("auto").endswith(f"pip install {binding} {vulkan}\n")
+    assert built("vulkan") == ""
+    having("nvcc")
+    assert re.search(r"(?s)uninstall .*strata-backend-vulkan.*-DGGML_CUDA=ON", built("auto"))
+    assert built("cpu").endswith(f"pip install {binding}\n")
+    monkeypatch.setenv("CMAKE_ARGS", "-DGGML_BLAS=ON")
+    assert re.search("-DGGML_BLAS=ON .* --no-binary", built())
 
 
 def test_make_hands_its_choice_to_a_script_that_needs_nothing_installed(tmp_path):

@@ -38,7 +38,6 @@ def kernels(monkeypatch):
         pytest.skip("this CPU repacks nothing")
     count = next(index for index in range(8) if not listed[index])
     before = listed[:count]
-    monkeypatch.setattr(ggml, "has_amx", lambda: 1)
     monkeypatch.setattr(amx, "_NAME", ggml.buffer_type_name(listed[0]))
     amx.avoid_faulty_amx.cache_clear()
     yield listed

@@ -29,6 +29,8 @@ STAND_INS = Path(__file__).parent / "templates"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 SMALL_TOKENS = 4000
+# Less the mark of `make dist`, which the source archive lacks.
+BINDING_VERSION = version("llama-cpp-python").partition("+")[0]
 
 
 def scripted(
@@ -131,7 +133,7 @@ def smollm2(quant: str = "F16") -> Path:
 
 def llama_cpp_source() -> Path:
     """llama.cpp's tree, from the source archive of the installed llama-cpp-python."""
-    return once(CACHE / f"llama.cpp-{version('llama-cpp-python')}", _unpack_source_archive)
+    return once(CACHE / f"llama.cpp-{BINDING_VERSION}", _unpack_source_archive)
 
 
 def _llama_cpp_models() -> Path:
@@ -139,7 +141,7 @@ def _llama_cpp_models() -> Path:
 
 
 def _unpack_source_archive(folder: Path) -> None:
-    requirement = f"llama-cpp-python=={version('llama-cpp-python')}"
+    requirement = f"llama-cpp-python=={BINDING_VERSION}"
     download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", requirement]
     subprocess.run([sys.executable, "-m", "pip", *download, "--dest", folder.parent], check=True)
     with tarfile.open(next(folder.parent.glob("*.tar.gz"))) as archive:

@@ -33,6 +33,9 @@ def _build(folder):
     compiler = [os.environ.get("CXX", "c++"), "-std=c++17", "-O1", "-DNDEBUG", "-pthread"]
     compiler += [f"-I{source}/ggml/include", f"-I{source}/ggml/src", f"-L{LIBRARIES}"]
     folder.mkdir()
+    # The server looks for a wheel's back ends beside itself.
+    for variant in LIBRARIES.glob("libggml-cpu-*.so"):
+        (folder / variant.name).symlink_to(variant)
     for output, words in {
         PLUG_IN: ["-shared", "-fPIC", "-DGGML_BACKEND_DL", *rpc],
         "server": [source / "tools/rpc/rpc-server.cpp", "-lggml"],

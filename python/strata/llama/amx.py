@@ -25,8 +25,6 @@ _SIDE = 64
 
 @cache
 def avoid_faulty_amx() -> None:
-    if not ggml.has_amx():
-        return
     kernels = _kernels()
     if not kernels[0] or ggml.buffer_type_name(kernels[0]) != _NAME:
         return

@@ -9,14 +9,13 @@ from llama_cpp._ctypes_extensions import load_shared_library
 
 if sys.platform == "win32":
     # There a library is loaded once for its name, and gives only its own functions.
-    _registry, _base, _cpu = (
-        load_shared_library(name, llama_cpp._base_path)
-        for name in ("ggml", "ggml-base", "ggml-cpu")
+    _registry, _base = (
+        load_shared_library(name, llama_cpp._base_path) for name in ("ggml", "ggml-base")
     )
 else:
     # A wheel has each library under several names, as copies. Opening one by another name than
     # llama.cpp did would load it again, with devices, buffer types and a log of its own.
-    _registry = _base = _cpu = llama_cpp._lib
+    _registry = _base = llama_cpp._lib
 
 
 class DeviceProperties(Structure):
@@ -58,6 +57,8 @@ device_count = _bind(_registry, "ggml_backend_dev_count", c_size_t)
 device = _bind(_registry, "ggml_backend_dev_get", c_void_p, c_size_t)
 device_named = _bind(_registry, "ggml_backend_dev_by_name", c_void_p, c_char_p)
 backend_named = _bind(_registry, "ggml_backend_reg_by_name", c_void_p, c_char_p)
+backend_count = _bind(_registry, "ggml_backend_reg_count", c_size_t)
+load_backends = _bind(_registry, "ggml_backend_load_all_from_path", None, c_char_p)
 load_backend = _bind(_registry, "ggml_backend_load", c_void_p, c_char_p)
 register_backend = _bind(_registry, "ggml_backend_register", None, c_void_p)
 
@@ -71,7 +72,6 @@ device_buffer_type = _bind(_base, "ggml_backend_dev_buffer_type", c_void_p, c_vo
 host_buffer_type = _bind(_base, "ggml_backend_cpu_buffer_type", c_void_p)
 buffer_type_name = _bind(_base, "ggml_backend_buft_name", c_char_p, c_void_p)
 
-has_amx = _bind(_cpu, "ggml_cpu_has_amx_int8", c_int)
 start_backend = _bind(_base, "ggml_backend_dev_init", c_void_p, c_void_p, c_char_p)
 new_arena = _bind(_base, "ggml_init", c_void_p, ArenaOptions)
 new_matrix = _bind(_base, "ggml_new_tensor_2d", c_void_p, c_void_p, c_int, c_int64, c_int64)

@@ -62,4 +62,3 @@ def _on_log(ggml_level: int, text: bytes, _: object) -> None:
 
 callback = llama_cpp.llama_log_callback(_on_log)
 llama_cpp.llama_log_set(callback, ctypes.c_void_p(0))
-llama_cpp.llama_backend_init()

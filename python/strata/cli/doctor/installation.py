@@ -32,9 +32,10 @@ def check_installation(cache_dir: Path, rpc_servers: Sequence[str]) -> None:
 
 
 def _llama_cpp() -> list[str]:
+    from strata.llama import CPU_VARIANT
     from strata.llama.binding import build
 
-    return [build()]
+    return [f"{build()}, {CPU_VARIANT} kernels" if CPU_VARIANT else build()]
 
 
 def _server() -> list[str]:

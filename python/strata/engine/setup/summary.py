@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from strata.engine.state.memory import Memory
+from strata.llama import CPU_VARIANT, gpu_backends
 from strata.llama.devices import HOST, all_gpus
 from strata.llama.model import Model
 from strata.llama.projector import Projector
 from strata.llama.usage import Usage, usage_by_device
 from strata.settings import Rope, Settings
-from strata.system.backends import unused_gpu
+from strata.system.gpu_advice import unused_gpu
 
 
 def device_summary(model: Model, memory: Memory, projector: Projector | None) -> dict[str, str]:
@@ -22,6 +23,8 @@ def device_summary(model: Model, memory: Memory, projector: Projector | None) ->
         usage[name].compute_bytes += own.compute_bytes
     about = {gpu.name: gpu.description for gpu in weights.gpus}
     about[HOST] = f"{context.options.threads} threads"
+    if CPU_VARIANT:
+        about[HOST] += f", {CPU_VARIANT} kernels"
     order = dict.fromkeys([*about, *usage])
     return {name: f"{usage[name]} ({about.get(name, 'shared')})" for name in order if name in usage}
 
@@ -34,5 +37,5 @@ def advice(model: Model, settings: Settings) -> Iterator[str]:
     if 0 < trained < tokens and settings.rope == Rope():
         yield f"the context of {tokens:,} tokens is more than the model's {trained:,}"
     wants_gpu = settings.n_gpu_layers != 0 and settings.device != ("none",)
-    if wants_gpu and not all_gpus() and (unused := unused_gpu()):
+    if wants_gpu and not all_gpus() and (unused := unused_gpu(gpu_backends())):
         yield unused
