@@ -14,11 +14,11 @@ from litestar.params import PathParameter
 from strata.api.access import owner_of
 from strata.api.archive import Archive
 from strata.api.body import read_body
-from strata.api.respond import Http, respond, sees_images, start
-from strata.api.responses.reply import ResponsesWriter
-from strata.api.responses.request import translate
+from strata.api.respond import Http, respond, sees_images, start, while_connected
+from strata.api.responses.reply import CompactedWriter, CompactionWriter, ResponsesWriter
+from strata.api.responses.request import Translation, translate
 from strata.api.responses.stored import ID_PREFIX
-from strata.api.responses.wire import CODEX_METADATA, ResponsesBody
+from strata.api.responses.wire import CODEX_METADATA, TRIGGER, Item, ResponsesBody
 from strata.api.writer import Json
 from strata.service import Service
 
@@ -28,15 +28,25 @@ ResponseId = Annotated[str, PathParameter()]
 @post(["/v1/responses", "/responses"], status_code=200)
 async def create_response(request: Http) -> Response[Any]:
     body = await read_body(request, ResponsesBody)
-    archive: Archive = request.app.state.archive
-    given = body, owner_of(request), archive, request.headers.get(CODEX_METADATA)
-    # Only a request that names stored things may have to wait for the disk.
-    if body.refers_to_archive():
-        translation = await asyncio.to_thread(translate, *given, sees_images(request))
-    else:
-        translation = translate(*given, sees_images(request))
-    reply = await start(request, translation.request)
-    return await respond(request, reply, ResponsesWriter(body, translation, archive, reply))
+    writer = CompactionWriter if body.asks_for_summary else ResponsesWriter
+    return await _answer(request, body, writer)
+
+
+@post(["/v1/responses/compact", "/responses/compact"], status_code=200)
+async def compact(request: Http) -> Response[Any]:
+    body = await read_body(request, ResponsesBody)
+    if not body.asks_for_summary:
+        body.input = [*body.items(), Item(TRIGGER)]
+    body.stream = body.store = False
+    return await _answer(request, body, CompactedWriter)
+
+
+@post(["/v1/responses/input_tokens", "/responses/input_tokens"], status_code=200)
+async def count_input_tokens(request: Http) -> Json:
+    translation = await _translated(request, await read_body(request, ResponsesBody))
+    counting = request.app.state.service.count_tokens(translation.request)
+    count = await while_connected(request, counting)
+    return {"object": "response.input_tokens", "input_tokens": count}
 
 
 @get(["/v1/responses/{id:str}", "/responses/{id:str}"])
@@ -61,6 +71,21 @@ async def delete_response(request: Http, id: ResponseId) -> Json:
     return {"id": id, "object": "response.deleted", "deleted": True}
 
 
+async def _answer(http: Http, body: ResponsesBody, writer: type[ResponsesWriter]) -> Response[Any]:
+    translation = await _translated(http, body)
+    reply = await start(http, translation.request)
+    return await respond(http, reply, writer(body, translation, http.app.state.archive, reply))
+
+
+async def _translated(http: Http, body: ResponsesBody) -> Translation:
+    archive: Archive = http.app.state.archive
+    given = body, owner_of(http), archive, http.headers.get(CODEX_METADATA), sees_images(http)
+    # Only a request that names stored things may have to wait for the disk.
+    if body.refers_to_archive():
+        return await asyncio.to_thread(translate, *given)
+    return translate(*given)
+
+
 def _ours(id: str) -> str:
     """The store has other documents too."""
     if not id.startswith(ID_PREFIX):
@@ -72,4 +97,4 @@ def _not_found(id: str) -> NotFoundException:
     return NotFoundException(f"no response with the id {id!r:.100} is stored")
 
 
-ROUTES = [create_response, get_response, delete_response]
+ROUTES = [create_response, compact, count_input_tokens, get_response, delete_response]

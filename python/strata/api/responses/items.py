@@ -7,6 +7,7 @@ from typing import ClassVar
 import msgspec
 
 from strata.api.responses.builtin import BUILTINS
+from strata.api.responses.compaction import packed
 from strata.api.responses.tools import Declared, custom_input
 from strata.api.turn_ids import item_id, signature
 from strata.api.writer import Json
@@ -113,6 +114,16 @@ class SummarisedReasoningItem(ReasoningItem):
 
     def _summary(self) -> Json:
         return {"type": "summary_text", "text": self.text}
+
+
+class CompactionItem(OutputItem):
+    id_prefix = "cmp"
+
+    def wire(self) -> Json:
+        return {"id": self.id} | self.fields()
+
+    def fields(self) -> Json:
+        return {"type": "compaction", "encrypted_content": packed(self.text)}
 
 
 class CallItem(OutputItem):

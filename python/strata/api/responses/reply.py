@@ -9,6 +9,7 @@ from strata.api.archive import Archive
 from strata.api.conversation import ConversationBuilder
 from strata.api.failures import Failure
 from strata.api.responses.items import (
+    CompactionItem,
     MessageItem,
     OutputItem,
     ReasoningItem,
@@ -21,6 +22,7 @@ from strata.api.responses.stored import ID_PREFIX
 from strata.api.responses.tools import Declared, DeclaredTools
 from strata.api.responses.wire import Item, ResponsesBody
 from strata.api.writer import Json, Writer
+from strata.errors import InvalidRequestError, StrataError
 from strata.events import CallDelta, CallEnd, CallStart, Delta, Finished, ReasoningDelta, TextDelta
 from strata.service import EventStream
 
@@ -132,6 +134,40 @@ class ResponsesWriter(Writer):
         kind = f"response.{kind}"
         self.send({"type": kind, "sequence_number": self._sequence_number, **fields}, kind)
         self._sequence_number += 1
+
+
+class CompactionWriter(ResponsesWriter):
+    """The reply's text as the response's one item, if it is a whole summary."""
+
+    def __init__(
+        self, body: ResponsesBody, translation: Translation, archive: Archive, reply: EventStream
+    ) -> None:
+        super().__init__(body, translation, archive, reply)
+        self._summary = CompactionItem(self.turn_id, 0)
+
+    def delta(self, delta: Delta) -> None:
+        if isinstance(delta, TextDelta):
+            self._summary.parts.append(delta.text)
+
+    def finish(self, finished: Finished) -> Json:
+        if self.was_cut(finished):
+            message = "the summary was cut off by max_output_tokens or by the end of the context"
+            raise InvalidRequestError(message)
+        if not self._summary.text.strip():
+            raise StrataError("the model wrote no summary; try again")
+        self._start(self._summary)
+        return super().finish(finished)
+
+
+class CompactedWriter(CompactionWriter):
+    """For the route of its own, whose output is the whole of the next request's history."""
+
+    def finish(self, finished: Finished) -> Json:
+        response = super().finish(finished)
+        return {key: response[key] for key in ("id", "created_at", "usage", "strata")} | {
+            "object": "response.compaction",
+            "output": [*self._translation.retained, *response["output"]],
+        }
 
 
 def _echo(body: ResponsesBody) -> Json:

@@ -8,7 +8,7 @@ from strata.api.archive import Archive, NewTurn, StoredChain
 from strata.api.constraints import PLAIN_TEXT, tool_choice
 from strata.api.conversation import AssistantTurn, ConversationBuilder, check_messages
 from strata.api.limits import MAX_MESSAGES, check_count
-from strata.api.responses import stored
+from strata.api.responses import compaction, stored
 from strata.api.responses.builtin import BUILTINS, CALL_KINDS, RESULT_KINDS
 from strata.api.responses.tools import Declared, DeclaredTools, flat_name, past_call, result_text
 from strata.api.responses.wire import (
@@ -37,12 +37,20 @@ class Setup(Struct, frozen=True, omit_defaults=True):
     # Its `configuration_update` items, in order.
     updates: list[Item] = []
 
+    def as_items(self) -> list[Item]:
+        """As much of it as input items brought."""
+        tools = self.early_tools + self.late_tools
+        added = [Item("additional_tools", role="developer", tools=tools)] if tools else []
+        return added + self.updates
+
 
 class Translation(Struct, frozen=True):
     request: Request
     declared: dict[str, Declared]
     # None unless the response is to be stored.
     new_turn: NewTurn | None
+    # Where the reply is a summary: what stays of the history beside it.
+    retained: list[Item] = []
 
 
 class _CodexMetadata(Struct):
@@ -59,7 +67,7 @@ def translate(
     items = body.items()
     check_count(items, MAX_MESSAGES, "entries", "input")
     scope = Scope(owner, body.cache_salt or "")
-    items = stored.resolved(archive, scope, items)
+    items = stored.resolved(archive, scope, compaction.without_trigger(items))
     earlier = stored.previous(archive, scope, body.previous_response_id)
     kept = msgspec.json.decode(earlier.setup, type=Setup)
     setup = _setup(body, items, earlier, kept)
@@ -73,6 +81,7 @@ def translate(
             tools.update(update.tools)
     if setup.instructions:
         builder.add("system", setup.instructions, "instructions")
+    first_said = len(builder.messages)
     builder.go_on_from(earlier)
     first_new = len(builder.messages)
     add_items(builder, tools, items)
@@ -84,7 +93,7 @@ def translate(
         text = update.text or text
     conversation = builder.conversation(effort)
     choice = builder.tools.narrowed(_tool_choice(body))
-    if not tools.declared and _is_compaction(body, codex_header):
+    if not tools.declared and (body.asks_for_summary or _is_compaction(body, codex_header)):
         conversation, choice = replace(conversation, inherits_tools=True), ToolChoice("none")
     output = ((text and text.format) or PLAIN_TEXT).output("text.format")
     limit = 0 if body.only_prewarms else body.max_output_tokens
@@ -93,7 +102,14 @@ def translate(
     )
     new_turn = NewTurn(scope, earlier, setup, builder.messages[first_new:], builder.parts.images)
     is_stored = body.store is not False and request.save_state
-    return Translation(request, tools.declared, new_turn if is_stored else None)
+    if not body.asks_for_summary:
+        return Translation(request, tools.declared, new_turn if is_stored else None)
+
+    said = compaction.retained(builder.messages[first_said:])
+    new_turn = NewTurn(scope, StoredChain(), setup, said, {})
+    retained = [*map(compaction.as_item, said), *setup.as_items()]
+    request = compaction.for_summary(request, conversation)
+    return Translation(request, tools.declared, new_turn if is_stored else None, retained)
 
 
 def add_items(builder: ConversationBuilder, tools: DeclaredTools, items: list[Item]) -> None:
@@ -121,6 +137,8 @@ def _add_input(builder: ConversationBuilder, tools: DeclaredTools, item: Item, s
         builder.omissions.add_field("input.max_output_length", item.max_output_length)
         call_id = item.call_id or (kind == "local_shell_call_output" and item.id)
         builder.add_result(call_id or "", result_text(builder, tools, item), source)
+    elif kind == "compaction":
+        builder.add("user", compaction.summary_in(item, source), source)
     elif kind == "agent_message":
         head = f"[message from {item.author or 'an agent'} to {item.recipient or 'you'}]"
         builder.add("user", f"{head}\n{builder.parts.text(item.content)}", source)

@@ -12,6 +12,7 @@ from strata.api.thinking import Budget, Reasoning
 
 # A header, and a key of `client_metadata`.
 CODEX_METADATA = "x-codex-turn-metadata"
+TRIGGER = "compaction_trigger"
 _ITEM_TYPES = RESPONSES.types("input")
 
 
@@ -140,6 +141,10 @@ class ResponsesBody(CommonFields, kw_only=True):
     @property
     def only_prewarms(self) -> bool:
         return bool(self.prompt_cache_options and self.prompt_cache_options.prewarm)
+
+    @property
+    def asks_for_summary(self) -> bool:
+        return any(item.type == TRIGGER for item in self.items()[-1:])
 
     def items(self) -> list[Item]:
         if isinstance(self.input, str):
