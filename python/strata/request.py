@@ -66,6 +66,15 @@ class RawPrompt(Struct, frozen=True):
     """Text or token ids that go to the model as they are, without a template."""
 
     content: str | tuple[int, ...]
+    # Two positions at which later prompts are likely to branch off, or 0.
+    marks: tuple[int, int] = (0, 0)
+
+
+class LineLimits(Struct, frozen=True):
+    """The reply ends at a line with less indentation, or at the first line's end after so long."""
+
+    indent: int = 0
+    seconds: float = 0.0
 
 
 class Sampling(Struct, frozen=True):
@@ -93,6 +102,8 @@ class Sampling(Struct, frozen=True):
     mirostat: int | None = None
     mirostat_tau: float | None = None
     mirostat_eta: float | None = None
+    # llama.cpp's sampler for filling in code, which merges prefixes and favours an end.
+    infill: bool | None = None
     seed: int | None = None
     logit_bias: dict[int, float] = {}
     # Bans the tokens that end a turn.
@@ -150,6 +161,7 @@ class Request(Struct, frozen=True):
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
+    line_limits: LineLimits | None = None
     tool_choice: ToolChoice = ToolChoice()
     output: JsonOutput | None = None
     # GBNF for the reply's text.

@@ -35,6 +35,11 @@ class Settings:
     # What `/v1/models` calls the model; the file's name if empty.
     alias: str = ""
     offline: bool = False
+    # The model's header decides what it serves, unless these two say otherwise.
+    embeddings: bool = False
+    pooling: str | None = None
+    # As llama-server numbers them: none, to int16's range, or else the p of a p-norm.
+    embd_normalize: int = 2
 
     host: str = "127.0.0.1"
     port: int = 8080
@@ -102,6 +107,7 @@ class Settings:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     chat_template_file: Path | None = None
+    spm_infill: bool = False
     dialect: str | None = None
     old_reasoning: Literal["template", "keep"] = "template"
     # Negative for no budget.

@@ -13,6 +13,7 @@ from typing_extensions import get_type_hints, is_typeddict
 
 from strata.api.chat.request import ChatBody
 from strata.api.completions import CompletionBody
+from strata.api.infill import InfillBody
 from strata.api.messages.wire import MessagesBody
 from strata.api.responses.wire import ResponsesBody
 from strata.api.table import ENTRY, ROWS, Table
@@ -25,6 +26,7 @@ BODIES = {
     "responses": ResponsesBody,
     "messages": MessagesBody,
     "completions": CompletionBody,
+    "infill": InfillBody,
 }
 SDK_PARAMS = {
     "openai.types.chat.completion_create_params": "chat",

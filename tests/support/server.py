@@ -14,7 +14,7 @@ import llama_cpp
 from strata.api.server import Server
 from strata.engine.state.memory import Memory
 from strata.monitor import Monitor
-from strata.service import Service
+from strata.service import open_service
 from strata.settings import Settings
 from strata.system.listener import bind, url_of
 from tests.support.batches import entries_of
@@ -113,7 +113,7 @@ class RunningServer:
         self._scripts = deque()
         self.monitor = _RecordingMonitor()
         with _watching_new_contexts(self):
-            self.service = Service(settings, self.monitor)
+            self.service = open_service(settings, self.monitor)
         self.decoded_tokens = 0
         self.vocabulary = self.service.model.vocabulary
         self._real_sampler = self.service.model.sampler

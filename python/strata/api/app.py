@@ -4,14 +4,14 @@ from litestar import Litestar, get
 from litestar.config.cors import CORSConfig
 from litestar.datastructures import State
 
-from strata.api import chat, completions, llama_server, messages, models, responses, status
+from strata.api import kinds, llama_server, models, status
 from strata.api.access import guard
 from strata.api.archive import Archive
 from strata.api.limits import body_limit
 from strata.api.refusals import noted_failure
 from strata.errors import OverloadedError
 from strata.llama.files import ModelFiles
-from strata.service import Service
+from strata.service import AnyService, Service
 
 
 @get(["/health", "/v1/health"])
@@ -21,18 +21,15 @@ async def health(state: State) -> dict[str, str]:
     return {"status": "ok"}
 
 
-def create_app(service: Service, model_files: ModelFiles) -> Litestar:
+def create_app(service: AnyService, model_files: ModelFiles) -> Litestar:
     origins = list(service.settings.cors)
-    archive = Archive(service.records)
+    archive = Archive(service.records) if isinstance(service, Service) else None
     return Litestar(
         route_handlers=[
             health,
             *models.ROUTES,
             *llama_server.ROUTES,
-            *chat.ROUTES,
-            *completions.ROUTES,
-            *messages.ROUTES,
-            *responses.ROUTES,
+            *kinds.routes_for(service.kind),
             *status.ROUTES,
         ],
         state=State({"service": service, "archive": archive, "model_files": model_files}),

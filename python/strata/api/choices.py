@@ -72,7 +72,7 @@ class ChoiceWriter(Writer):
         reason = self.calls_reason if finished.reason == "tool_calls" else "stop"
         ending = {"finish_reason": "length" if self.was_cut(finished) else reason}
         usage = {"usage": _usage(finished)}
-        extras = {"timings": _timings(finished), "strata": finished.report}
+        extras = {"timings": timings_of(finished), "strata": finished.report}
         if self._include_usage:
             self.send_choice(self.empty_choice() | ending)
             self.send(self._envelope(self.chunk_object, []) | usage | extras)
@@ -116,7 +116,7 @@ def _usage(finished: Finished) -> Json:
     }
 
 
-def _timings(finished: Finished) -> Json:
+def timings_of(finished: Finished) -> Json:
     """As llama-server gives them."""
     report, timings = finished.report, finished.timings
     return {

@@ -124,7 +124,8 @@ class CommonFields(ThinkingFields, kw_only=True, dict=True):
         )
 
     def _sampling(self) -> Sampling:
-        given = {name: getattr(self, name) for name in Sampling.__struct_fields__}
+        names = Sampling.__struct_fields__
+        given: dict[str, Any] = {name: getattr(self, name, None) for name in names}
         given["repeat_penalty"] = first_given(self.repeat_penalty, self.repetition_penalty)
         # llama-server's way to ban a token is `false`.
         biases = dict(self.logit_bias or {}).items()

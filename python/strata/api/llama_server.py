@@ -48,7 +48,9 @@ async def props(request: Http) -> Json:
         "model_path": settings.model.name,
         "modalities": {"vision": service.sees_images, "video": False, "audio": False},
         "chat_template": service.chat_template,
-        "chat_template_caps": {"supports_tools": True, "supports_tool_calls": True},
+        "chat_template_caps": dict.fromkeys(
+            ("supports_tools", "supports_tool_calls"), bool(service.chat_template)
+        ),
         "bos_token": model.vocabulary.bos_text,
         "eos_token": model.vocabulary.eos_text,
         "build_info": f"strata {__version__}",
@@ -67,10 +69,8 @@ async def tokenize(request: Http) -> Response[bytes]:
 
 def _tokenized(body: TokenizeBody, vocabulary: GgufVocabulary) -> bytes:
     pace(len(body.content))
-    split = vocabulary.tokenize if body.parse_special else vocabulary.tokenize_plainly
-    ids: list[int] = split(body.content).tolist()
-    if body.add_special and vocabulary.leading_token is not None:
-        ids.insert(0, vocabulary.leading_token)
+    text, split = body.content.encode(), vocabulary.tokenizer.tokenize
+    ids: list[int] = split(text, special=body.parse_special, framed=body.add_special).tolist()
     if not body.with_pieces:
         return msgspec.json.encode({"tokens": ids})
     entries = {id: {"id": id, "piece": _piece(vocabulary.piece(id))} for id in set(ids)}
@@ -106,4 +106,4 @@ async def apply_template(request: Http) -> Json:
     return {"prompt": await while_connected(request, service.prompt_text(asked))}
 
 
-ROUTES = [props, tokenize, detokenize, apply_template]
+ROUTES = [props, tokenize, detokenize]

@@ -32,7 +32,12 @@ _CAUSES = {
 _ROUTES = {
     "/chat/completions": "chat",
     "/completions": "completions",
+    "/embedding": "embeddings",
+    "/embeddings": "embeddings",
+    "/infill": "infill",
     "/messages": "messages",
+    "/rerank": "rerank",
+    "/reranking": "rerank",
     "/responses": "responses",
 }
 

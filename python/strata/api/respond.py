@@ -1,7 +1,7 @@
 """The path that every protocol's request takes: streaming, heartbeats, disconnects and errors."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -30,11 +30,16 @@ def sees_images(http: Http) -> bool:
 
 async def start(http: Http, request: Request) -> EventStream:
     service: Service = http.app.state.service
+    return await admitted(http, lambda: service.start(request))
+
+
+async def admitted(http: Http, admit: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """What fails in here is listed as refused. From then on the request has a row of its own."""
     if http.app.state.model_files.have_changed():
         raise OverloadedError("the model's file has changed, and is being loaded anew")
-    reply = await while_connected(http, service.start(request))
+    result = await while_connected(http, admit())
     http.state.was_queued = True
-    return reply
+    return result
 
 
 async def respond(http: Http, reply: EventStream, writer: Writer) -> Response[Any]:

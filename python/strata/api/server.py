@@ -17,7 +17,7 @@ from strata.api.limits import MAX_HEADER_BYTES
 from strata.errors import EngineError
 from strata.llama.files import ModelFiles, files_of
 from strata.monitor import Monitor
-from strata.service import Service
+from strata.service import AnyService, open_service
 from strata.settings import Settings
 from strata.store.folders import FolderLock
 from strata.system.listener import BACKLOG, url_of
@@ -41,7 +41,7 @@ class Server(uvicorn.Server):
 
     def __init__(
         self,
-        service: Service,
+        service: AnyService,
         listener: socket.socket,
         model_files: ModelFiles | None = None,
         signals: Sized = (),
@@ -112,7 +112,7 @@ def run(
     log.info("loading %s", settings.model)
     # Only an outer process can load the model anew. Windows has none, and locks a mapped file.
     model_files = ModelFiles(_weight_files(settings) if IS_POSIX else ())
-    with closing(Service(settings, Monitor(), folder)) as service:
+    with closing(open_service(settings, Monitor(), folder)) as service:
         server = Server(service, listener, model_files, signals)
         # Or a full collection would stall some request to walk all that start-up has built.
         gc.freeze()

@@ -27,6 +27,7 @@ class Row(Struct, frozen=True, forbid_unknown_fields=True):
     responses: str = ""
     messages: str = ""
     completions: str = ""
+    infill: str = ""
 
     def names(self, protocol: str) -> Iterator[str]:
         for start, ends in ENTRY.findall(f"{self.all} {getattr(self, protocol)}"):

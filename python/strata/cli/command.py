@@ -36,6 +36,7 @@ _SECOND_SPELLINGS = {
     "mlock": "load_mode",
     "rope_scale": "rope_freq_scale",
     "mmproj_auto": "mmproj",
+    "reranking": "pooling",
 }
 _NOTES = "strata.notes"
 _FLAGS = [flag for group in GROUPS.values() for flag in group]
@@ -124,6 +125,8 @@ def _fold(ctx: click.Context) -> None:
         given["mmproj_auto"] = False
     if (given["image_min_tokens"] or 0) > (given["image_max_tokens"] or INT32_MAX):
         raise click.UsageError("--image-min-tokens is above --image-max-tokens")
+    if given.pop("reranking"):
+        given["pooling"] = "rank"
     given["is_parallel_given"] = given["parallel"] is not None
     given["parallel"] = given["parallel"] or DEFAULTS["parallel"]
     given["fit"] = given["fit"] == "on"

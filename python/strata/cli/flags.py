@@ -15,6 +15,7 @@ from strata.cli import values
 from strata.cli.keys import keys_in_files
 from strata.cli.values import FILE, Count, Real, Switch, listed
 from strata.settings import Settings
+from strata.system.header import POOLINGS
 
 DEFAULTS = {f.name: f.default for f in fields(Settings) if f.default is not MISSING}
 KV_TYPES = Choice(
@@ -162,6 +163,26 @@ _MODEL = (
     _flag("--mmproj-offload/--no-mmproj-offload", "Encode images on the first GPU."),
     _number("--image-min-tokens", "The fewest tokens for an image.", _IMAGE_TOKENS),
     _number("--image-max-tokens", "The most; on Gemma, -ub bounds them too.", _IMAGE_TOKENS),
+)
+
+_POOLING = (
+    _flag(
+        "--embeddings --embedding",
+        "Serve embeddings in place of text, also if the model's header does not ask for that.",
+        is_flag=True,
+    ),
+    _flag("--reranking --rerank", "The same as --pooling rank.", is_flag=True),
+    _flag(
+        "--pooling",
+        "How an input's tokens become one embedding, or a score.",
+        type=Choice(POOLINGS),
+        shown="the model's own",
+    ),
+    _number(
+        "--embd-normalize",
+        "The norm: -1 for none, 0 for int16's range, or the p of a p-norm.",
+        IntRange(-1, 16),
+    ),
 )
 
 _DEVICES = (
@@ -314,6 +335,7 @@ _TEMPLATE = (
         callback=values.json_object,
     ),
     _flag("--chat-template-file", "A Jinja template to use in place of the model's.", type=FILE),
+    _flag("--spm-infill", "On /infill, put the suffix before the prefix.", is_flag=True),
     _flag(
         "--dialect",
         "How the model spells reasoning and calls.",
@@ -379,6 +401,7 @@ GROUPS = {
     "Common": _COMMON,
     "Server": _SERVER,
     "Model": _MODEL,
+    "Embeddings and reranking": _POOLING,
     "Devices and memory": _DEVICES,
     "Speed": _SPEED,
     "Cache": _CACHE,

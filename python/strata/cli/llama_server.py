@@ -35,8 +35,7 @@ REFUSED = {
     "name a GGUF file, or a repository on Hugging Face": """
         --*-url --docker-repo --embd-gemma-* --fim-* --gpt-oss-* --vision-gemma-*""",
     "Strata serves one model": "--models-dir --models-preset --models-m*",
-    "Strata only writes text: it has no embeddings, reranking, infill or speech": """
-        --embedding --rerank --pooling --embd-normalize --spm-infill --tts-*""",
+    "Strata has no speech": "--tts-*",
     "Strata runs no tools, and opens no file or address that a request names": """
         --tools* --allow-unauthenticated-tools --mcp-* --agent --ui-mcp-* --media-*""",
     "put a reverse proxy or a tunnel in front of Strata": "--ssl-* --api-prefix --connect*",

@@ -14,7 +14,7 @@ def serve(host: str, port: int, **options: Any) -> None:
     """Serve MODEL over OpenAI's and Anthropic's protocols.
 
     MODEL is a GGUF file, owner/repo[:quant] on Hugging Face, or a repository or folder of
-    Llama or SmolLM3 safetensors. The default is unsloth/Qwen3.5-4B-GGUF:Q4_K_M.
+    Llama, SmolLM3 or BERT safetensors. The default is unsloth/Qwen3.5-4B-GGUF:Q4_K_M.
 
     A command line for llama-server can be pasted: a flag that is not listed here is either
     accepted with a note, or refused with the reason.

@@ -215,7 +215,7 @@ class ReplyDecoder:
         if rules.one_call and not self._token_mask and reply.output.unclosed is not None:
             may_go_on = not reply.output.calls
             self._token_mask = ClosingMask(reply.output.unclosed, self._markers, may_go_on)
-        if reply.output.stop_string is not None or len(reply.ids) >= rules.max_tokens:
+        if reply.output.has_stopped or len(reply.ids) >= rules.max_tokens:
             self._cut_reason, self._is_over = "length", True
 
     def _change_phase(self, before: Phase) -> None:

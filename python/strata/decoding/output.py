@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from strata.decoding.stops import StopStrings
+from strata.decoding.stops import LineStops, StopStrings
 from strata.events import (
     BrokenCall,
     CallDelta,
@@ -60,6 +60,7 @@ class Output:
         self._id_prefix = request.call_id_prefix
         self._one_call = not request.tool_choice.parallel
         self._stops = StopStrings(request.stop) if any(request.stop) else None
+        self._lines = request.line_limits and LineStops(request.line_limits)
         self._reasoning: list[str] = []
         self._runs: list[list[str]] = [[]]
         self._started: CallStart | None = None
@@ -89,7 +90,13 @@ class Output:
         self._reasoning.append(text)
         self._queue(ReasoningDelta, text)
 
+    @property
+    def has_stopped(self) -> bool:
+        return self.stop_string is not None or bool(self._lines and self._lines.has_stopped)
+
     def add_text(self, text: str) -> None:
+        if self._lines:
+            text = "" if self._lines.has_stopped else self._lines.pass_on(text)
         if self._stops is None and not self._is_closed:
             self._show(text)
         elif self._is_open() and self._stops:

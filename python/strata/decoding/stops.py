@@ -1,6 +1,9 @@
-"""Stop strings, which may arrive in any number of pieces."""
+"""Stop strings, which may arrive in any number of pieces, and limits on lines."""
 
 from collections.abc import Sequence
+from time import monotonic
+
+from strata.request import LineLimits
 
 
 class StopStrings:
@@ -33,3 +36,27 @@ def _start_of_partial(text: str, stop: str) -> int:
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return at if at >= 0 else len(text)
+
+
+class LineStops:
+    """Ends code that is being filled in, at a line's start."""
+
+    def __init__(self, limits: LineLimits) -> None:
+        self._limits, self.has_stopped = limits, False
+        self._deadline: float | None = None
+        # Of the current line, while it has nothing but that. The first line is not held to any.
+        self._indent: int | None = None
+
+    def pass_on(self, text: str) -> str:
+        now, limits = monotonic(), self._limits
+        self._deadline = self._deadline or now + limits.seconds
+        for at, character in enumerate(text):
+            if self._indent is not None and character in " \t":
+                self._indent += 1
+            elif self._indent is not None and self._indent < limits.indent:
+                self.has_stopped = True
+                return text[:at]
+            else:
+                self._indent = 0 if character == "\n" else None
+        self.has_stopped = limits.seconds > 0 and "\n" in text and now > self._deadline
+        return text

@@ -34,6 +34,8 @@ class Span:
     wants_logits: bool
     # For a draft head: the row before each token.
     states: Hidden | None = None
+    # For pooling, which needs the output of every token.
+    wants_all: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +93,8 @@ class Batch:
             _set_position(self.handle, index, position)
             if span.states is not None:
                 _set_state(self.handle, index, _row(span.states[position.value - span.start]))
+            if span.wants_all:
+                _set_logits(self.handle, index, True)
         if not span.wants_logits:
             return None
         _set_logits(self.handle, index, True)

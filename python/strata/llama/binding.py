@@ -95,13 +95,29 @@ class Tokenizer:
         bos, eos = llama_cpp.llama_vocab_bos(self.handle), llama_cpp.llama_vocab_eos(self.handle)
         self.bos, self.eos = (token if token >= 0 else None for token in (bos, eos))
 
-    def tokenize(self, text: bytes, *, special: bool = True) -> Tokens:
+    def pair_frame(self) -> tuple[list[int], list[int], list[int]]:
+        """What stands before, between and after a reranker's query and document."""
+        sep = llama_cpp.llama_vocab_sep(self.handle)
+        start = [self.bos] if self.adds_bos and self.bos is not None else []
+        end = [sep if self.eos is None else self.eos] * llama_cpp.llama_vocab_get_add_eos(
+            self.handle
+        )
+        return start, end + [sep] * llama_cpp.llama_vocab_get_add_sep(self.handle), end
+
+    def infill_markers(self) -> dict[str, list[int]]:
+        """Each one's token, or none where the model lacks it."""
+        names = "pre", "suf", "mid", "rep", "sep"
+        found = {name: getattr(llama_cpp, f"llama_vocab_fim_{name}")(self.handle) for name in names}
+        return {name: [token] * (token >= 0) for name, token in found.items()}
+
+    def tokenize(self, text: bytes, *, special: bool = True, framed: bool = False) -> Tokens:
+        """`framed` adds what the model wants around a whole input, such as BOS or SEP."""
         needed = len(text) + 8
         while True:
             out = np.empty(needed, np.int32)
             into = pointer_to(out, ctypes.c_int32)
             count = llama_cpp.llama_tokenize(
-                self.handle, text, len(text), into, len(out), False, special
+                self.handle, text, len(text), into, len(out), framed, special
             )
             if count >= 0:
                 return out[:count].copy()

@@ -45,6 +45,7 @@ class ChainOptions:
     mirostat: int = 0
     mirostat_tau: float = 5.0
     mirostat_eta: float = 0.1
+    infill: bool = False
     seed: int = 0
 
 
@@ -100,6 +101,8 @@ def _usual(tokenizer: Tokenizer, options: ChainOptions) -> Iterator[Any]:
     yield llama_cpp.llama_sampler_init_temp_ext(
         options.temperature, options.dynatemp_range, options.dynatemp_exponent
     )
+    if options.infill:
+        yield llama_cpp.llama_sampler_init_infill(tokenizer.handle)
     yield llama_cpp.llama_sampler_init_dist(options.seed)
 
 

@@ -17,6 +17,7 @@ from strata.llama.binding import freer, keeping_the_gil, pointer_to
 from strata.llama.log import Transcript
 from strata.llama.weights import Weights
 from strata.settings import Rope
+from strata.system.header import POOLINGS
 from strata.tokens import Logits
 
 MAX_SEQUENCES = 256
@@ -72,6 +73,8 @@ class ContextOptions:
     # It runs the draft head in place of the model.
     is_head: bool = False
     rope: Rope = field(default_factory=Rope)
+    # Set for one that gives embeddings or scores in place of logits.
+    pooling: str | None = None
 
     @property
     def computed_tokens(self) -> int:
@@ -97,6 +100,8 @@ def _params(options: ContextOptions, *, is_dry_run: bool) -> Any:
     params.n_rs_seq = options.rollback_tokens
     if options.is_head:
         params.ctx_type = llama_cpp.LLAMA_CONTEXT_TYPE_MTP
+    if options.pooling:
+        params.embeddings, params.pooling_type = True, POOLINGS.index(options.pooling)
     params.moe_cache_size = options.expert_cache_bytes
     params.moe_cache_cpu_share = options.expert_cache_cpu_share
     params.offload_kqv = options.kv_offload
@@ -117,6 +122,12 @@ def _row_at(address: int, size: int) -> Logits:
     return logits
 
 
+def _copied(rows: Any, count: int, width: int) -> Hidden:
+    if not rows:
+        raise EngineError("llama.cpp gave no embedding")
+    return np.ctypeslib.as_array(rows, (count * width,)).reshape(count, width).copy()
+
+
 class Context:
     """One unified llama.cpp context, for one thread at a time."""
 
@@ -129,7 +140,7 @@ class Context:
             raise StartupError(f"cannot make a context of {options.cells} tokens: {said.reason}")
         self.close = freer(self, llama_cpp.llama_free, self._handle)
         self._memory: Any = llama_cpp.llama_get_memory(self._handle)
-        if not self._memory:
+        if not (self._memory or options.pooling):
             self.close()
             raise StartupError("this model does not generate text")
         self.options, self._weights, self.log_lines = options, weights, said.lines
@@ -195,6 +206,26 @@ class Context:
             self._process()
         finally:
             llama_cpp.llama_set_causal_attn(self._handle, True)
+
+    @property
+    def pools_in_pieces(self) -> bool:
+        """Whether an input may span batches: only its last token counts, and sees the rest."""
+        is_causal = self._memory and llama_cpp.llama_get_causal_attn(self._handle)
+        return bool(is_causal) and self.options.pooling in ("last", "rank")
+
+    def pool(self, spans: Sequence[Span]) -> list[Hidden]:
+        """Evaluate one batch. Each span gets one row, or without pooling one for each token."""
+        if self._memory and not spans[0].start:
+            llama_cpp.llama_memory_clear(self._memory, False)
+        self._batch.fill(spans)
+        self._process()
+        width = 1 if self.options.pooling == "rank" else self._weights.hidden_width
+        if self.options.pooling == "none":
+            ends = np.cumsum([len(span.tokens) for span in spans])
+            rows = _copied(llama_cpp.llama_get_embeddings(self._handle), ends[-1], width)
+            return np.split(rows, ends[:-1])
+        pooled = llama_cpp.llama_get_embeddings_seq
+        return [_copied(pooled(self._handle, span.sequence), 1, width) for span in spans]
 
     def _process(self) -> None:
         kind = llama_cpp.LLAMA_PROCESS_TYPE_DECODE

@@ -24,6 +24,8 @@ from strata.tokens import Logits, Tokens
 # OpenAI documents -100 as a ban. Merely adding it would not stop a confident model.
 BAN_BIAS = -100.0
 MAX_BREAKERS = 32
+# The infill sampler compares each candidate with every other.
+_INFILL_CANDIDATES = 256
 # llama.cpp takes the one seed above these to mean "random".
 _SEEDS = 2**32 - 1
 _MAX_INT = 2**31 - 1
@@ -85,6 +87,10 @@ def _check(options: ChainOptions) -> None:
             len(breakers) <= MAX_BREAKERS and all(text and "\0" not in text for text in breakers),
             f"at most {MAX_BREAKERS} texts, none of them empty or with a NUL",
         ),
+        "top_k": (
+            not options.infill or 0 < options.top_k <= _INFILL_CANDIDATES,
+            f"among the samplers, and between 1 and {_INFILL_CANDIDATES}, for infill",
+        ),
         "mirostat": (options.mirostat in (0, 1, 2), "0, 1 or 2"),
         "mirostat_tau": (0 <= options.mirostat_tau <= 50, "between 0 and 50"),
         "mirostat_eta": (0 <= options.mirostat_eta <= 1, "between 0 and 1"),
@@ -144,8 +150,8 @@ def _cut_for(options: ChainOptions, dry_tokens: int) -> tuple[Cut, bool]:
     everything = Cut.within(math.inf), False
     if options.mirostat or options.top_n_sigma > 0:
         return everything
-    # These two may remove the best token.
-    is_plain = options.typical_p >= 1 and options.xtc_probability <= 0
+    # These may remove the best token.
+    is_plain = options.typical_p >= 1 and options.xtc_probability <= 0 and not options.infill
     is_greedy = is_plain and options.temperature <= 0 and options.dynatemp_range <= 0
     if top_k := 1 if is_greedy else options.top_k:
         # DRY only lowers logits, and only those of recent tokens.

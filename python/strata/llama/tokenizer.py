@@ -46,9 +46,10 @@ class GgufVocabulary:
                 return np.concatenate([tokens[:index], self.tokenizer.tokenize(data[offset:])])
         return tokens
 
-    def tokenize_plainly(self, text: str) -> Tokens:
+    def tokenize_plainly(self, text: str, *, mid_text: bool = False) -> Tokens:
         """With no control token, whatever it spells."""
-        return self.tokenizer.tokenize(text.encode(errors="replace"), special=False)
+        tokenizer = (mid_text and self._mid_text) or self.tokenizer
+        return tokenizer.tokenize(text.encode(errors="replace"), special=False)
 
     def source_of(self, tokens: Tokens) -> str:
         """A text that gives these tokens: without the spaces and the BOS that a tokenizer adds."""

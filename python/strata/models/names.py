@@ -29,6 +29,8 @@ DESCRIPTIONS = (
     "tokenizer_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    "modules.json",
+    "1_Pooling/config.json",
 )
 
 

@@ -4,7 +4,9 @@ Thread: prepares on workers, generates on the engine's, and hands events to the 
 May import: prompt and all below it.
 """
 
+from strata.service.kinds import AnyService, open_service
+from strata.service.pooling import PoolingService
 from strata.service.service import Service
 from strata.service.stream import EventStream
 
-__all__ = ["EventStream", "Service"]
+__all__ = ["AnyService", "EventStream", "PoolingService", "Service", "open_service"]

@@ -11,7 +11,7 @@ from strata.decoding import DecoderFactory
 from strata.engine import Engine, Job, fitted
 from strata.engine.setup.summary import advice, device_summary
 from strata.engine.vision.cache import ImageCache, RequestImages
-from strata.errors import ContextOverflowError, StrataError
+from strata.errors import ContextOverflowError, InvalidRequestError, StrataError
 from strata.llama import Model
 from strata.monitor import Monitor
 from strata.prompt import Prompt, PromptBuilder, PromptInputs, answer_note, new_turn_id
@@ -28,6 +28,7 @@ from strata.service.stream import EventStream
 from strata.settings import Settings
 from strata.store import RecordStore
 from strata.store.folders import FolderLock
+from strata.system.header import Kind
 from strata.template import load_format
 from strata.tokens import Tokens
 
@@ -36,8 +37,17 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
+_NO_TEMPLATE = (
+    "the model has no chat template, so it serves only /v1/completions and /infill; "
+    "--chat-template-file gives it one"
+)
+# What builds prompts needs a template, even where it is given no conversation.
+_UNUSED = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+
 
 class Service:
+    kind: Kind = "chat"
+
     def __init__(
         self, settings: Settings, monitor: Monitor, folder: FolderLock | None = None
     ) -> None:
@@ -51,11 +61,13 @@ class Service:
             opened.callback(self.model.close)
             self.context_tokens = self.model.context_tokens
             vocabulary = self.model.vocabulary
-            chat_format = load_format(vocabulary, self.model.chat_template, settings)
-            self._dialect, self.chat_template = chat_format.dialect, chat_format.source
-            log.info("dialect: %s", chat_format.dialect.name)
-            if chat_format.warning:
-                log.warning(chat_format.warning)
+            chat_format = load_format(vocabulary, self.model.chat_template or _UNUSED, settings)
+            self._dialect = chat_format.dialect
+            self.chat_template = "" if chat_format.source == _UNUSED else chat_format.source
+            if self.chat_template:
+                log.info("dialect: %s", chat_format.dialect.name)
+            if warning := chat_format.warning if self.chat_template else _NO_TEMPLATE:
+                log.warning(warning)
             records_thread = opened.enter_context(ThreadPoolExecutor(1, "strata-records"))
             self.engine = Engine(self.model, placed)
             opened.callback(self.engine.close)
@@ -157,6 +169,8 @@ class Service:
     def _build(
         self, request: Request, conversation: Conversation, images: RequestImages | None
     ) -> Prompt:
+        if not self.chat_template:
+            raise InvalidRequestError(_NO_TEMPLATE, "model")
         return self._builder.build(conversation, request.scope.key, answer_note(request), images)
 
     def _images_of(self, request: Request) -> RequestImages | None:
@@ -200,4 +214,6 @@ class Service:
         if prompt is not None:
             job.system_end, job.last_user_start = prompt.ids.system_end, prompt.ids.last_user_start
             job.image_starts = prompt.ids.image_starts
+        elif isinstance(request.prompt, RawPrompt):
+            job.system_end, job.last_user_start = request.prompt.marks
         return job, prepared

@@ -14,7 +14,11 @@ from strata.errors import StartupError
 T = TypeVar("T")
 
 # By `model_type`, which is llama.cpp's name for them too.
-ARCHITECTURES = {"llama": "LlamaForCausalLM", "smollm3": "SmolLM3ForCausalLM"}
+ARCHITECTURES = {
+    "llama": ["LlamaForCausalLM"],
+    "smollm3": ["SmolLM3ForCausalLM"],
+    "bert": ["BertModel", "BertForMaskedLM", "BertForSequenceClassification"],
+}
 # SmolLM3 is Llama without RoPE in every so many layers. llama.cpp has the number built in.
 NO_ROPE_INTERVAL = 4
 
@@ -97,6 +101,25 @@ class Config(Struct, frozen=True):
         return self.is_smollm3 if self.tie_word_embeddings is None else self.tie_word_embeddings
 
 
+class Bert(Struct, frozen=True):
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    max_position_embeddings: int = 512
+    type_vocab_size: int = 2
+    layer_norm_eps: float = 1e-12
+    hidden_act: str = "gelu"
+    position_embedding_type: str = "absolute"
+    architectures: list[str] | None = None
+
+    @property
+    def is_reranker(self) -> bool:
+        return self.architectures == ["BertForSequenceClassification"]
+
+
 class Generation(Struct, frozen=True):
     """`generation_config.json`."""
 
@@ -120,12 +143,17 @@ def read_json(path: Path, shape: type[T]) -> T:
         raise CannotConvertError(f"{path.name}: {error}") from error
 
 
-def read_config(folder: Path) -> Config:
+def read_config(folder: Path) -> Config | Bert:
     identity = read_json(folder / "config.json", _Identity)
     expected = ARCHITECTURES.get(identity.model_type)
-    if expected is None or identity.architectures not in (None, [expected]):
+    if expected is None or not set(identity.architectures or ()) <= set(expected):
         name = (identity.architectures or [identity.model_type])[0]
-        raise CannotConvertError(f"it is {name}, and Strata converts only Llama and SmolLM3")
+        raise CannotConvertError(f"it is {name}, and Strata converts only Llama, SmolLM3 and BERT")
+    if identity.model_type == "bert":
+        bert = read_json(folder / "config.json", Bert)
+        if not bert.hidden_act.startswith("gelu") or bert.position_embedding_type != "absolute":
+            raise CannotConvertError("it is a BERT without GELU, or with relative positions")
+        return bert
     config = read_json(folder / "config.json", Config)
     if config.quantization_config:
         raise CannotConvertError("its weights are already quantised")

@@ -17,6 +17,8 @@ def list_tensors(path: Path) -> dict[str, LocalTensor]:
     damaged = CannotConvertError(f"{path.name} is damaged or cut short")
     try:
         tensors = SafetensorsLocal(path).tensors
+        # BERT saves the numbers from 0 on beside its weights.
+        tensors = {name: t for name, t in tensors.items() if not name.endswith(".position_ids")}
         for name, tensor in tensors.items():
             if tensor.dtype not in STORAGE:
                 raise CannotConvertError(f"{name} is of type {tensor.dtype}")

@@ -66,7 +66,7 @@ class _Bpe(Struct):
     ignore_merges: bool = False
 
 
-class _Tokenizer(Struct):
+class TokenizerFile(Struct):
     model: _Bpe
     added_tokens: list[_Added] = []
     normalizer: Step | None = None
@@ -81,11 +81,23 @@ class _Tokenizer(Struct):
             step | wanted == step for step, wanted in zip(steps, expected, strict=True)
         )
 
+    def rows(self, texts: dict[int, str], size: int) -> tuple[list[str], list[TokenType]]:
+        """Every token's text and type, given the spelling of the ordinary ones."""
+        known = {token: (text, TokenType.NORMAL) for token, text in texts.items()}
+        for added in self.added_tokens:
+            kind = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+            known[added.id] = (added.content, kind)
+        if max(known, default=size) >= size:
+            raise CannotConvertError("its tokenizer does not fit its embeddings")
+        # Embedding tables are often padded to a round size.
+        rows = [known.get(token, (f"[PAD{token}]", TokenType.UNUSED)) for token in range(size)]
+        return [text for text, _ in rows], [kind for _, kind in rows]
+
 
 def write_tokenizer(
     writer: gguf.GGUFWriter, folder: Path, config: Config, generation: Generation
 ) -> None:
-    tokenizer = read_json(folder / "tokenizer.json", _Tokenizer)
+    tokenizer = read_json(folder / "tokenizer.json", TokenizerFile)
     tokens, types = _tokens(tokenizer, config.vocab_size)
     if tokenizer.model.byte_fallback:
         _write_sentencepiece(writer, tokenizer, tokens)
@@ -108,27 +120,21 @@ def write_tokenizer(
     special.add_to_gguf(writer, quiet=True)
 
 
-def _tokens(tokenizer: _Tokenizer, size: int) -> tuple[list[str], list[TokenType]]:
+def _tokens(tokenizer: TokenizerFile, size: int) -> tuple[list[str], list[TokenType]]:
     model = tokenizer.model
     if model.type != "BPE" or not isinstance(model.vocab, dict):
         raise CannotConvertError(f"its tokenizer is {model.type}, not BPE")
-    known = {token: (text, TokenType.NORMAL) for text, token in model.vocab.items()}
+    tokens, types = tokenizer.rows({token: text for text, token in model.vocab.items()}, size)
     if model.byte_fallback:
         for text in (f"<0x{byte:02X}>" for byte in range(256)):
             if text not in model.vocab:
                 raise CannotConvertError(f"its tokenizer has no {text}")
-            known[model.vocab[text]] = (text, TokenType.BYTE)
-    for added in tokenizer.added_tokens:
-        kind = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
-        known[added.id] = (added.content, kind)
-    if max(known, default=size) >= size:
-        raise CannotConvertError("its tokenizer does not fit its embeddings")
-    # Embedding tables are often padded to a round size.
-    rows = [known.get(token, (f"[PAD{token}]", TokenType.UNUSED)) for token in range(size)]
-    return [text for text, _ in rows], [kind for _, kind in rows]
+            if types[model.vocab[text]] is TokenType.NORMAL:
+                types[model.vocab[text]] = TokenType.BYTE
+    return tokens, types
 
 
-def _write_byte_level(writer: gguf.GGUFWriter, tokenizer: _Tokenizer) -> None:
+def _write_byte_level(writer: gguf.GGUFWriter, tokenizer: TokenizerFile) -> None:
     for name, (ignore_merges, steps) in BYTE_LEVEL.items():
         if tokenizer.follows(steps) and tokenizer.model.ignore_merges == ignore_merges:
             writer.add_tokenizer_model("gpt2")
@@ -138,7 +144,9 @@ def _write_byte_level(writer: gguf.GGUFWriter, tokenizer: _Tokenizer) -> None:
     raise CannotConvertError(UNKNOWN_PIPELINE)
 
 
-def _write_sentencepiece(writer: gguf.GGUFWriter, tokenizer: _Tokenizer, tokens: list[str]) -> None:
+def _write_sentencepiece(
+    writer: gguf.GGUFWriter, tokenizer: TokenizerFile, tokens: list[str]
+) -> None:
     space_prefix = next((flag for flag, steps in SENTENCEPIECE if tokenizer.follows(steps)), None)
     if space_prefix is None:
         raise CannotConvertError(UNKNOWN_PIPELINE)
@@ -153,7 +161,7 @@ def _write_sentencepiece(writer: gguf.GGUFWriter, tokenizer: _Tokenizer, tokens:
     writer.add_token_scores([-float(ranks.get(text, len(merges))) for text in tokens])
 
 
-def _merges(tokenizer: _Tokenizer) -> list[str]:
+def _merges(tokenizer: TokenizerFile) -> list[str]:
     return [m if isinstance(m, str) else " ".join(m) for m in tokenizer.model.merges]
 
 

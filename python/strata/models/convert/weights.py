@@ -18,7 +18,9 @@ from tqdm import tqdm
 
 from strata.errors import StartupError
 from strata.llama.quantize import quantize
+from strata.models.convert.bert import bert_tensors, write_bert
 from strata.models.convert.config import (
+    Bert,
     CannotConvertError,
     Config,
     llama3_rope_divisors,
@@ -43,7 +45,9 @@ class _Tensor:
 
     @property
     def dtype(self) -> np.dtype[np.floating]:
-        return np.dtype(np.float32 if len(self.shape) == 1 else np.float16)
+        # llama.cpp adds these to rows of full floats.
+        is_added = len(self.shape) == 1 or self.name.startswith(("position_embd", "token_types"))
+        return np.dtype(np.float32 if is_added else np.float16)
 
 
 def output_type(quant: str | None) -> LlamaFileType:
@@ -56,7 +60,8 @@ def convert(folder: Path, target: Path, file_type: LlamaFileType) -> None:
     """`target` appears whole or not at all."""
     try:
         config = read_config(folder)
-        tensors = _plan(folder, config)
+        stored = _stored(folder)
+        tensors = _plan_bert(stored, config) if isinstance(config, Bert) else _plan(stored, config)
         log.info("converting to %s, once", target)
         # The cache folder holds conversations too, and this may be what first makes it.
         target.parent.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -64,10 +69,13 @@ def convert(folder: Path, target: Path, file_type: LlamaFileType) -> None:
         with TemporaryDirectory(dir=target.parent) as scratch:
             unfinished = Path(scratch) / target.name
             with closing(gguf.GGUFWriter(unfinished, config.model_type)) as writer:
-                generation = read_generation(folder)
                 writer.add_name(target.stem)
-                write_config(writer, config, generation)
-                write_tokenizer(writer, folder, config, generation)
+                if isinstance(config, Bert):
+                    write_bert(writer, folder, config)
+                else:
+                    generation = read_generation(folder)
+                    write_config(writer, config, generation)
+                    write_tokenizer(writer, folder, config, generation)
                 _write_tensors(writer, tensors)
             if file_type is not LlamaFileType.MOSTLY_F16:
                 log.info("quantising")
@@ -78,18 +86,38 @@ def convert(folder: Path, target: Path, file_type: LlamaFileType) -> None:
         raise StartupError(f"cannot convert {folder} to {target}: {error}") from error
 
 
-def _plan(folder: Path, config: Config) -> list[_Tensor]:
+def _stored(folder: Path) -> dict[str, LocalTensor]:
     files = safetensors_weights([path.name for path in folder.iterdir()])
     if not files:
         raise CannotConvertError("model.safetensors, or one of its shards, is missing")
-    stored = {name: t for file in files for name, t in list_tensors(folder / file).items()}
+    return {name: t for file in files for name, t in list_tensors(folder / file).items()}
+
+
+def _take(stored: dict[str, LocalTensor], name: str, shape: tuple[int, ...]) -> LocalTensor:
+    tensor = stored.pop(name, None)
+    if tensor is None or tensor.shape != shape:
+        raise CannotConvertError(f"{name} is missing, or not of shape {shape}")
+    return tensor
+
+
+def _plan_bert(stored: dict[str, LocalTensor], config: Bert) -> list[_Tensor]:
+    """Heads for other tasks are left behind. Old checkpoints name a norm's parts otherwise."""
+    stored = {
+        name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias"): tensor
+        for name, tensor in stored.items()
+    }
+    return [
+        _Tensor(target, shape, partial(values_of, _take(stored, source, shape)))
+        for source, target, shape in bert_tensors(config)
+    ]
+
+
+def _plan(stored: dict[str, LocalTensor], config: Config) -> list[_Tensor]:
     gguf_names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     rotary_heads = {"q_proj": config.num_attention_heads, "k_proj": config.kv_heads}
     tensors = []
     for source, shape in _shapes(config):
-        tensor = stored.pop(source, None)
-        if tensor is None or tensor.shape != shape:
-            raise CannotConvertError(f"{source} is missing, or not of shape {shape}")
+        tensor = _take(stored, source, shape)
         module, _, kind = source.rpartition(".")
         read = partial(_read, tensor, rotary_heads.get(module.rpartition(".")[2]))
         tensors.append(_Tensor(f"{gguf_names[module]}.{kind}", shape, read))

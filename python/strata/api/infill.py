@@ -1,0 +1,128 @@
+"""llama-server's `/infill`, which llama.vim and llama.vscode use."""
+
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
+from typing import Any, ClassVar
+
+from litestar import Response, post
+from msgspec.structs import replace
+
+from strata.api.access import owner_of
+from strata.api.body import read_body
+from strata.api.choices import timings_of
+from strata.api.failures import Failure
+from strata.api.fields import CommonFields, Count, Real
+from strata.api.limits import MAX_INPUTS, MAX_TOKENIZE_CHARACTERS, check_count
+from strata.api.respond import Http, respond, start, while_connected
+from strata.api.table import Table
+from strata.api.writer import Json, Writer
+from strata.errors import InvalidRequestError
+from strata.events import Delta, Finished, TextDelta
+from strata.request import LineLimits, Sampling
+from strata.service import EventStream, Service
+from strata.service.infill import Gap, Snippet, infill_prompt
+
+# In the order in which they run, each with the values that turn it off.
+_SAMPLERS: dict[str, Json] = {
+    "penalties": {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+    "dry": {"dry_multiplier": 0},
+    "top_n_sigma": {"top_n_sigma": -1},
+    "top_k": {"top_k": 0},
+    "typ_p": {"typical_p": 1},
+    "top_p": {"top_p": 1},
+    "min_p": {"min_p": 0},
+    "xtc": {"xtc_probability": 0},
+    "temperature": {"temperature": 1, "dynatemp_range": 0},
+    "infill": {"infill": False},
+}
+_STOP_TYPES = {"end": "eos", "stop_string": "word"}
+
+
+class InfillBody(CommonFields, kw_only=True):
+    table: ClassVar[Table] = Table("infill")
+
+    input_prefix: str
+    input_suffix: str
+    input_extra: list[Snippet] = []  # noqa: RUF012
+    prompt: str = ""
+    samplers: list[str] | None = None
+    n_indent: Count | None = None
+    t_max_predict_ms: Real | None = None
+    response_fields: list[str] | None = None
+
+
+def _with_only(sampling: Sampling, names: list[str]) -> Sampling:
+    if names != [name for name in _SAMPLERS if name in names]:
+        message = f"samplers must be some of these, in this order: {', '.join(_SAMPLERS)}"
+        raise InvalidRequestError(message, "samplers")
+    unused = (values for name, values in _SAMPLERS.items() if name not in names)
+    return replace(sampling, **reduce(dict.__or__, unused, {"infill": True}))
+
+
+class InfillWriter(Writer):
+    def __init__(self, body: InfillBody, reply: EventStream, is_truncated: bool) -> None:
+        super().__init__(body, reply)
+        self._paths, self._is_truncated = body.response_fields, is_truncated
+        self._texts: list[str] = []
+
+    def begin(self) -> None:
+        self.heartbeat()
+
+    def heartbeat(self) -> None:
+        self.send({"index": 0, "content": "", "stop": False})
+
+    def delta(self, delta: Delta) -> None:
+        if isinstance(delta, TextDelta):
+            self._texts.append(delta.text)
+            self.send({"index": 0, "content": delta.text, "stop": False})
+
+    def fail(self, failure: Failure) -> None:
+        self.send(failure.for_openai())
+
+    def finish(self, finished: Finished) -> Json:
+        prompt_tokens, reply_tokens = finished.report.prompt_tokens, len(finished.reply_ids)
+        whole: Any = {
+            "index": 0,
+            "content": "" if self.streaming else "".join(self._texts),
+            "model": self.model,
+            "stop": True,
+            "stop_type": _STOP_TYPES.get(finished.reason, "limit"),
+            "stopping_word": finished.stop_string or "",
+            "truncated": self._is_truncated or finished.fills_context,
+            "tokens_evaluated": prompt_tokens,
+            "tokens_predicted": reply_tokens,
+            "tokens_cached": prompt_tokens + max(reply_tokens - 1, 0),
+            "timings": timings_of(finished),
+        } | self.token_ids(finished)
+        chosen = {} if self._paths else whole
+        for path in self._paths or ():
+            with suppress(LookupError, TypeError):
+                chosen[path] = reduce(getitem, path.split("/"), whole)
+        self.send(reply := chosen | {"strata": finished.report})
+        return reply
+
+
+@post("/infill", status_code=200)
+async def infill(request: Http) -> Response[Any]:
+    service: Service = request.app.state.service
+    body = await read_body(request, InfillBody)
+    gap = Gap(body.input_prefix, body.prompt, body.input_suffix, body.input_extra)
+    check_count(gap.snippets, MAX_INPUTS, "entries", "input_extra")
+    texts = {name: getattr(body, name) for name in ("input_prefix", "prompt", "input_suffix")}
+    texts["input_extra"] = "".join(each.filename + each.text for each in gap.snippets)
+    for name, text in texts.items():
+        check_count(text, MAX_TOKENIZE_CHARACTERS, "characters", name)
+    setting = service.model.vocabulary, service.context_tokens, service.settings.spm_infill
+    prompt, left_out = await while_connected(request, service.aside(infill_prompt, gap, *setting))
+    for index in range(left_out):
+        body.omissions.add("file", f"input_extra[{index}]", "the context has no room for it")
+    asked = body.request(prompt, owner_of(request), "infill")
+    limits = LineLimits(body.n_indent or 0, (body.t_max_predict_ms or 0) / 1000)
+    if body.samplers is not None:
+        asked = replace(asked, sampling=_with_only(asked.sampling, body.samplers))
+    reply = await start(request, replace(asked, line_limits=limits))
+    return await respond(request, reply, InfillWriter(body, reply, bool(left_out)))
+
+
+ROUTES = [infill]

@@ -1,0 +1,19 @@
+"""The service that fits a model."""
+
+from strata.monitor import Monitor
+from strata.service.pooling import PoolingService
+from strata.service.service import Service
+from strata.settings import Settings
+from strata.store.folders import FolderLock
+from strata.system.header import purpose_of
+
+AnyService = Service | PoolingService
+
+
+def open_service(
+    settings: Settings, monitor: Monitor, folder: FolderLock | None = None
+) -> AnyService:
+    purpose = purpose_of(settings.model, settings.embeddings, settings.pooling)
+    if purpose.kind == "chat":
+        return Service(settings, monitor, folder)
+    return PoolingService(settings, monitor, purpose)
