@@ -24,7 +24,7 @@ def test_each_sampler_has_a_flag_that_shows_its_real_default():
     flags = {flag.name: flag for group in GROUPS.values() for flag in group}
     assert set(Sampling.__struct_fields__) - set(flags) == {"logit_bias", "infill"}
     for name, default in vars(ChainOptions()).items():
-        if name not in ("seed", "dry_sequence_breakers"):
+        if name not in ("seed", "dry_sequence_breakers", "infill"):
             assert float(flags[name].shown) == default, name
 
 
