@@ -181,6 +181,14 @@ def test_a_new_conversation_has_its_own_order_of_properties(agent):
         assert written(second) == ["reason", "verdict"]
 
 
+def test_a_message_after_a_long_result_that_was_answered_does_not_read_it_again(server_with):
+    agent = Agent(server_with(), CHAT)
+    first = agent.ask(START)
+    history = [*START, first.turn, *results(first.turn, filler(1000))]
+    agent.ask(history)
+    assert agent.ask([*history, user("Sum it up.")]).read_tokens < 60
+
+
 def test_side_requests_overwrite_nothing(agent):
     messages, first = agent.loop(START, 2)
     agent.ask([system("Name this chat."), START[1]], [], say=thought("Short.", "Notes"))

@@ -64,6 +64,8 @@ class Job:
     system_end: int | None = None
     last_user_start: int | None = None
     image_starts: Sequence[int] = ()
+    # It goes on from an earlier reply.
+    is_round: bool = False
     # Gives the rows for the stand-in ids in the prompt.
     images: RequestImages | None = None
     save_state: bool = True

@@ -214,6 +214,7 @@ class Service:
         if prompt is not None:
             job.system_end, job.last_user_start = prompt.ids.system_end, prompt.ids.last_user_start
             job.image_starts = prompt.ids.image_starts
+            job.is_round = prompt.ids.continued_tokens > 0
         elif isinstance(request.prompt, RawPrompt):
             job.system_end, job.last_user_start = request.prompt.marks
         return job, prepared

@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 # Evaluating so few tokens again costs less than one more checkpoint and one more batch.
 NEAR_TOKENS = 8
+# A round that is longer gets a checkpoint before the markers that end it, which take fewer.
+_LONG_ROUND_TOKENS, _MARKER_TOKENS = 960, 32
 
 
 class Stops:
@@ -88,6 +90,11 @@ class CheckpointPolicy:
                 for multiple in range((before // every + 1) * every, after, every):
                     if edge(multiple) > before:
                         stops.add(edge(multiple), CheckpointKind.PERIODIC)
+
+        # To ask for a summary, Claude Code goes back to a round and adds to its results.
+        last, results_end = max([resumed, *stops.positions()]), edge(max(end - _MARKER_TOKENS, 0))
+        if job.is_round and end - last > _LONG_ROUND_TOKENS and results_end > last:
+            stops.add(results_end, CheckpointKind.PERIODIC)
         return stops
 
     def take_due(self, sequence: LiveSequence, stops: Stops, logits: Logits | None = None) -> None:
