@@ -96,7 +96,9 @@ def reference_rows(config, weights, tokens, types=0):
     return x
 
 
-def reference_score(config, weights, tokens, types=0):
+def reference_score(config, weights, tokens, query_tokens):
+    """`query_tokens` counts the markers around the query too."""
+    types = (np.arange(len(tokens)) >= query_tokens).astype(int)
     first = reference_rows(config, weights, tokens, types)[0]
     pooled = np.tanh(weights["pooler.dense.weight"] @ first + weights["pooler.dense.bias"])
     return (weights["classifier.weight"] @ pooled + weights["classifier.bias"]).item()

@@ -1,14 +1,16 @@
 import pytest
 
 from strata.llama import load_vocabulary
-from strata.prompt.pairs import PairFormat, template_parts
+from strata.service.pairs import PairFormat
 from tests.models.bert import RERANKER, ids_of, random_weights, reference_score
 from tests.support.assets import scripted
 
 # Each with its tokens. The last must not get the control token that it spells.
 DOCUMENTS = {"the cat": "the cat", "b c d": "b c d", "": "", "a [SEP]": "a [ s ##e ##p ]"}
 PAIRS = [ids_of(f"[CLS] cat ? [SEP] {words} [SEP]") for words in DOCUMENTS.values()]
-SCORES = [reference_score(RERANKER, random_weights(RERANKER), pair) for pair in PAIRS]
+SCORES = [
+    reference_score(RERANKER, random_weights(RERANKER), pair, query_tokens=4) for pair in PAIRS
+]
 ORDER = sorted(range(len(SCORES)), key=lambda index: -SCORES[index])
 TEXTS = list(DOCUMENTS)
 
@@ -52,10 +54,8 @@ def test_bad_input_is_refused_by_name(reranker, fields, param):
 
 def test_a_models_own_template_has_control_tokens_and_the_texts_have_none():
     vocabulary = load_vocabulary(scripted())
-    parts = template_parts(
-        "<|im_start|>Q: {query}\nD: {document}<|im_end|>", vocabulary.control_tokens
-    )
-    ids = PairFormat(parts, vocabulary.tokenize_plainly).tokens("{document}", "<|im_end|>").tolist()
+    pairs = PairFormat(vocabulary, "<|im_start|>Q: {query}\nD: {document}<|im_end|>")
+    ids = pairs.tokens("{document}", "<|im_end|>").tolist()
     inner = vocabulary.tokenize_plainly("Q: {document}\nD: <|im_end|>").tolist()
     start, end = vocabulary.tokenize("<|im_start|><|im_end|>")
     assert ids == [start, *inner, end] and end not in inner

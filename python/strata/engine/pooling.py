@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from strata.engine.setup.options import flash_attention_for
 from strata.errors import SHUTTING_DOWN, OverloadedError
 from strata.llama import Model
 from strata.llama.batch import Hidden, Span
@@ -44,7 +43,7 @@ class PoolingEngine:
             extra_rows=max(longest, self._batch_tokens),
             threads=settings.threads or available_cores(),
             batch_threads=settings.threads_batch,
-            flash_attention=flash_attention_for(weights, settings),
+            flash_attention=settings.flash_attn,
             cache_type_k=settings.cache_type_k,
             cache_type_v=settings.cache_type_v,
             kv_offload=settings.kv_offload,

@@ -18,11 +18,11 @@ from strata.llama.batch import Hidden
 from strata.llama.files import tensor_sizes
 from strata.monitor import Monitor
 from strata.prompt import new_turn_id
-from strata.prompt.pairs import PairFormat, template_parts
 from strata.request import Omission, Scope
+from strata.service.pairs import PairFormat
 from strata.service.preparer import Preparer
 from strata.settings import Settings
-from strata.system.header import Purpose
+from strata.system.header import SECOND_IDS_KEY, Purpose
 from strata.system.pacing import pace
 from strata.tokens import Tokens
 
@@ -103,14 +103,11 @@ class PoolingService:
         return rows, report
 
     def _pair_format(self) -> PairFormat:
-        vocabulary = self.model.vocabulary
+        metadata = self.model.weights.metadata
         if not any(name.startswith("cls.") for name in tensor_sizes(self.settings.model)):
             raise StartupError(f"{self.settings.model} cannot rerank: it has no classifier")
-        before, between, after = vocabulary.tokenizer.pair_frame()
-        parts: list[int | str] = [*before, "{query}", *between, "{document}", *after]
-        if template := self.model.weights.metadata("tokenizer.chat_template.rerank"):
-            parts = template_parts(template, vocabulary.control_tokens)
-        return PairFormat(parts, vocabulary.tokenize_plainly)
+        template, offset = metadata("tokenizer.chat_template.rerank"), metadata(SECOND_IDS_KEY)
+        return PairFormat(self.model.vocabulary, template, int(offset or 0))
 
     def _tokenized(self, request: PoolingRequest) -> list[Tokens]:
         inputs, values = [], 0

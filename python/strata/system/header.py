@@ -15,6 +15,8 @@ from strata.errors import StartupError
 Kind = Literal["chat", "embedding", "reranking"]
 # In the order of llama.cpp's numbers.
 POOLINGS = ("none", "mean", "cls", "last", "rank")
+# In a cross-encoder that Strata has converted: what to add to the ids of a document's tokens.
+SECOND_IDS_KEY = "strata.second_ids_offset"
 
 # `struct`'s codes, by GGUF's number of the type.
 _CODES, _STRING, _ARRAY = "BbHhIif?..Qqd", 8, 9

@@ -75,7 +75,7 @@ def context_options(weights: Weights, settings: Settings, context_tokens: int) -
     cells = context_tokens + SEGMENT_TOKENS
     if cells >= 2**31:
         raise StartupError(f"--ctx-size {context_tokens} is more than llama.cpp can hold")
-    flash_attention = flash_attention_for(weights, settings)
+    flash_attention = _flash_attention(weights, settings)
     is_plain_cpu = flash_attention == "off" and not weights.gpu_layers
     piece_tokens = settings.ubatch_size or (_CPU_PIECE_TOKENS if is_plain_cpu else _PIECE_TOKENS)
     threads = settings.threads or available_cores()
@@ -100,7 +100,7 @@ def context_options(weights: Weights, settings: Settings, context_tokens: int) -
     )
 
 
-def flash_attention_for(weights: Weights, settings: Settings) -> str:
+def _flash_attention(weights: Weights, settings: Settings) -> str:
     """Where llama.cpp would turn it on without its usual line in the log, this asks for it."""
     needs_it = settings.cache_type_v not in ("f32", "f16", "bf16")
     if needs_it and settings.flash_attn == "off":

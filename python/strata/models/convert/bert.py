@@ -1,4 +1,8 @@
-"""BERT, as a sentence embedder or as a cross-encoder that gives one score."""
+"""BERT, as a sentence embedder or as a cross-encoder that gives one score.
+
+A cross-encoder was trained to tell the document from the query by a token type, and llama.cpp gives
+every token the first type. So each token gets a second id, whose row makes up the difference.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +14,7 @@ from msgspec import Struct
 
 from strata.models.convert.config import Bert, CannotConvertError, read_json
 from strata.models.convert.tokenizer import SPACE_MARK, UNKNOWN_PIPELINE, TokenizerFile
+from strata.system.header import SECOND_IDS_KEY
 
 # By sentence-transformers' older switches, and by its `pooling_mode`.
 _POOLINGS = {
@@ -21,7 +26,7 @@ _PIPELINE: list[dict[str, Any]] = [
     {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True},
     {"type": "BertPreTokenizer"},
 ]
-_ROLES = {"bos": "[CLS]", "eos": "[SEP]", "seperator": "[SEP]", "unknown": "[UNK]"}
+_ROLES = {"bos": "[CLS]", "seperator": "[SEP]", "unknown": "[UNK]"}
 
 
 class _Module(Struct):
@@ -39,6 +44,8 @@ def write_bert(writer: gguf.GGUFWriter, folder: Path, config: Bert) -> None:
     writer.add_causal_attention(False)
     writer.add_pooling_type(PoolingType.RANK if config.is_reranker else _pooling(folder))
     writer.add_token_type_count(config.type_vocab_size)
+    if config.has_second_ids:
+        writer.add_uint32(SECOND_IDS_KEY, config.vocab_size)
     _write_word_pieces(writer, read_json(folder / "tokenizer.json", TokenizerFile), config)
 
 
@@ -64,7 +71,7 @@ def _write_word_pieces(writer: gguf.GGUFWriter, tokenizer: TokenizerFile, config
         raise CannotConvertError(UNKNOWN_PIPELINE)
     # llama.cpp marks the pieces that start a word, where BERT marks the others.
     spelt = {id: t[2:] if t.startswith("##") else SPACE_MARK + t for t, id in ids.items()}
-    tokens, types = tokenizer.rows(spelt, config.vocab_size)
+    tokens, types = tokenizer.rows(spelt, config.vocab_size * (1 + config.has_second_ids))
     writer.add_tokenizer_model("bert")
     writer.add_token_list(tokens)
     writer.add_token_types(types)

@@ -119,6 +119,10 @@ class Bert(Struct, frozen=True):
     def is_reranker(self) -> bool:
         return self.architectures == ["BertForSequenceClassification"]
 
+    @property
+    def has_second_ids(self) -> bool:
+        return self.is_reranker and self.type_vocab_size > 1
+
 
 class Generation(Struct, frozen=True):
     """`generation_config.json`."""

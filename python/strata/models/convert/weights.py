@@ -106,10 +106,16 @@ def _plan_bert(stored: dict[str, LocalTensor], config: Bert) -> list[_Tensor]:
         name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias"): tensor
         for name, tensor in stored.items()
     }
-    return [
+    words, positions, types, *rest = (
         _Tensor(target, shape, partial(values_of, _take(stored, source, shape)))
         for source, target, shape in bert_tensors(config)
-    ]
+    )
+
+    def both() -> NDArray[np.float32]:
+        return np.concatenate([words.read(), words.read() + types.read()[1] - types.read()[0]])
+
+    doubled = _Tensor(words.name, (2 * config.vocab_size, config.hidden_size), both)
+    return [doubled if config.has_second_ids else words, positions, types, *rest]
 
 
 def _plan(stored: dict[str, LocalTensor], config: Config) -> list[_Tensor]:
