@@ -47,7 +47,7 @@ class Server:
     parses_calls = True
 
     def __init__(self, name: str, url: str, api_key: str | None = None, model: str = "") -> None:
-        self.name, self.description = name, url
+        self.name, self.url, self.description = name, url, url
         self.client = Client(url, api_key)
         self._model = model
 

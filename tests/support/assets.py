@@ -28,6 +28,8 @@ CACHE = Path(os.environ.get("STRATA_TEST_CACHE") or ROOT / ".cache")
 STAND_INS = Path(__file__).parent / "templates"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SMALL_TOKENS = 4000
 # Less the mark of `make dist`, which the source archive lacks.
 BINDING_VERSION = version("llama-cpp-python").partition("+")[0]

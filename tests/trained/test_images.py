@@ -1,19 +1,15 @@
 """SmolVLM-256M, and llama-server on the same requests."""
 
-import shutil
-import socket
 
 import pytest
 from llama_cpp import mtmd_cpp
 from PIL import Image
 
 from tests.support.agent import SLACK_TOKENS
-from tests.support.assets import CACHE
 from tests.support.images import counted, noise, part, seeing
-from tests.support.process import ServerProcess, wait_for
-from tests.support.programs import program
 from tests.support.replies import every_logprob
 from tests.support.server import serve
+from tests.trained.peer import llama_server
 from tests.trained.smolvlm import smolvlm
 
 QUESTION = {"type": "text", "text": "What color is this image? Answer in one word."}
@@ -62,23 +58,13 @@ def test_counts_and_the_first_token_agree_with_llama_server(name):
     model, projector = (
         smolvlm() if name == "SmolVLM" else (seeing(name)[0], seeing(name)[1]["mmproj"])
     )
-    binary = shutil.which(CACHE / "llama/bin/llama-server") or program("llama-server")
     request = asked_about(noise(0, 512, 64))
     # The fixture's first token is scripted, and its second shows its state.
     fields = {"max_tokens": 1 if name == "SmolVLM" else 2, "logprobs": True, "top_logprobs": 2}
     with serve(model, mmproj=projector, ctx_size=4096, threads=None) as server:
         ours = chat(server.http, request, **fields)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = "-c", 4096, "-fa", "off", "--offline", "--host", "127.0.0.1", "--port", port
-    peer = ServerProcess([binary, "-m", model, "--mmproj", projector, *flags])
-    try:
-        peer.http.base_url = f"http://127.0.0.1:{port}"
-        peer.wait_for_log("listening on")
-        wait_for(lambda: peer.http.get("/health").is_success, "llama-server")
+    with llama_server(model, "--mmproj", projector, "-c", 4096, "-fa", "off") as peer:
         theirs = chat(peer.http, request, **fields)
-    finally:
-        peer.kill()
     assert ours["usage"]["prompt_tokens"] == theirs["usage"]["prompt_tokens"]
     mine = every_logprob(ours["choices"][0])[-1]["top_logprobs"]
     other = theirs["choices"][0]["logprobs"]["content"][-1]["top_logprobs"]
