@@ -7,6 +7,8 @@ from click.testing import CliRunner
 
 from strata.cli import main
 from strata.llama import Model
+from tests.models.bert import tiny_bert
+from tests.service.test_infill import MARKERS
 from tests.support.assets import scripted
 
 
@@ -76,3 +78,10 @@ def test_a_template_that_cannot_be_served_fails(doctor, tmp_path):
     result, rows = doctor(*small("--chat-template-file", tmp_path / "bad.jinja"))
     assert result.exit_code == 1
     assert rows["restore"].startswith("ok") and rows["verdict"].startswith("FAILED")
+
+
+def test_models_that_do_not_chat_pass(doctor, tmp_path):
+    result, rows = doctor(tiny_bert(tmp_path / "bert"))
+    assert result.exit_code == 0 and "embedding model answers" in rows["verdict"]
+    result, rows = doctor(scripted(template="empty", markers=MARKERS), "-c", 64, "-t", 1)
+    assert result.exit_code == 0 and "no chat template" in rows["verdict"]

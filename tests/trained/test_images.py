@@ -1,6 +1,5 @@
 """SmolVLM-256M, and llama-server on the same requests."""
 
-
 import pytest
 from llama_cpp import mtmd_cpp
 from PIL import Image

@@ -22,7 +22,7 @@ from strata.request import Omission, Scope
 from strata.service.pairs import PairFormat
 from strata.service.preparer import Preparer
 from strata.settings import Settings
-from strata.system.header import SECOND_IDS_KEY, Purpose
+from strata.system.header import CLASSIFIER, SECOND_IDS_KEY, Purpose
 from strata.system.pacing import pace
 from strata.tokens import Tokens
 
@@ -104,8 +104,11 @@ class PoolingService:
 
     def _pair_format(self) -> PairFormat:
         metadata = self.model.weights.metadata
-        if not any(name.startswith("cls.") for name in tensor_sizes(self.settings.model)):
+        head = tensor_sizes(self.settings.model).keys() & CLASSIFIER
+        if not head:
             raise StartupError(f"{self.settings.model} cannot rerank: it has no classifier")
+        if self.model.weights.architecture == "bert" and "cls.weight" not in head:
+            log.warning("this file lacks BERT's pooler, and ranks badly; serve its safetensors")
         template, offset = metadata("tokenizer.chat_template.rerank"), metadata(SECOND_IDS_KEY)
         return PairFormat(self.model.vocabulary, template, int(offset or 0))
 

@@ -15,6 +15,7 @@ from strata.errors import StartupError
 Kind = Literal["chat", "embedding", "reranking"]
 # In the order of llama.cpp's numbers.
 POOLINGS = ("none", "mean", "cls", "last", "rank")
+CLASSIFIER = frozenset({"cls.weight", "cls.output.weight"})
 # In a cross-encoder that Strata has converted: what to add to the ids of a document's tokens.
 SECOND_IDS_KEY = "strata.second_ids_offset"
 
@@ -52,7 +53,7 @@ def purpose_of(model: Path, embeddings: bool = False, pooling: str | None = None
         raise StartupError(f"cannot load the model {model}: its header is damaged") from error
     is_encoder = not values.get(f"{prefix}.attention.causal", True)
     # Most rerankers name no pooling, and are known by their classifier.
-    if is_encoder and own == "none" and tensors & {"cls.weight", "cls.output.weight"}:
+    if is_encoder and own == "none" and tensors & CLASSIFIER:
         own = "rank"
     if (pooling := pooling or own) == "rank":
         return Purpose("reranking", pooling, trained_tokens)

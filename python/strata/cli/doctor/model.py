@@ -1,5 +1,6 @@
 """What Strata makes of a model, and whether its state restores correctly."""
 
+import asyncio
 import logging
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -14,8 +15,12 @@ from strata.engine.setup.summary import advice, device_summary
 from strata.engine.state.memory import SEGMENT_TOKENS, Memory
 from strata.errors import StartupError
 from strata.llama import Model
+from strata.monitor import Monitor
+from strata.request import Scope
+from strata.service.pooling import PoolingRequest, PoolingService
 from strata.settings import Settings
 from strata.store import Layout
+from strata.system.header import Purpose, purpose_of
 from strata.template import load_format
 
 log = logging.getLogger(__name__)
@@ -30,21 +35,35 @@ _LAYOUTS = {
 
 
 def check_model(settings: Settings) -> None:
+    purpose = purpose_of(settings.model, settings.embeddings, settings.pooling)
+    if purpose.kind != "chat":
+        return _check_pooling(settings, purpose)
     log.info("step 1 of 3: loading %s", settings.model)
     placed = fitted(settings)
     with closing(Model(placed)) as model:
         show("model", f"{settings.model.name} ({model.weights.architecture})")
         show("memory", model.memory_kind.value)
-        faults = _check_template(model, settings)
+        has_template = bool(model.chat_template or settings.chat_template_file)
+        faults = _check_template(model, settings) if has_template else []
         with closing(open_memory(model, placed)) as memory:
             _show_placement(model, memory, settings)
             log.info("step 2 of 3: comparing restored state with an uninterrupted run")
             faults += _check_state(model, memory)
-    calling = ""
-    if not faults:
+    calling = "and with no chat template it serves only raw prompts and infill"
+    if has_template and not faults:
         log.info("step 3 of 3: asking for a tool call")
         calling = try_tool_call(placed)
-    conclude(faults, f"cached state gives the right logits, {calling}")
+    return conclude(faults, f"cached state gives the right logits, {calling}")
+
+
+def _check_pooling(settings: Settings, purpose: Purpose) -> None:
+    with closing(PoolingService(settings, Monitor(), purpose)) as service:
+        show("model", f"{settings.model.name} ({service.model.weights.architecture})")
+        show("pooling", purpose.pooling)
+        show("context", f"{service.context_tokens:,} tokens")
+        request = PoolingRequest({"input": ["Hello"]}, Scope(), "doctor")
+        asyncio.run(service.pool(request, asyncio.run(service.tokenize(request))))
+    conclude([], f"this {purpose.kind} model answers, and has no cached state to check")
 
 
 def _check_template(model: Model, settings: Settings) -> list[str]:
