@@ -161,3 +161,9 @@ def test_without_a_template_only_conversations_are_refused(server):
 def test_a_model_without_the_markers_says_so():
     with serve(scripted(), ctx_size=256) as server:
         assert "cannot infill" in post(server).json()["error"]["message"]
+
+
+def test_llama_vscodes_default_of_three_completions_gets_one(server):
+    reply = infill(server, n_cmpl=3, n_predict=1)
+    assert [omission["name"] for omission in reply["strata"]["omitted"]] == ["n_cmpl"]
+    assert "omitted" not in infill(server, n_cmpl=1, n_predict=1)["strata"]
