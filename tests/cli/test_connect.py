@@ -6,21 +6,30 @@ import subprocess
 import sys
 import tomllib
 from contextlib import contextmanager
+from copy import deepcopy
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 from threading import Thread
+from urllib.parse import unquote
 
 import psutil
 import pytest
 from click.testing import CliRunner
 
 from strata.api.failures import failure_of
-from strata.cli import connect as module
+from strata.cli import discovery
 from strata.cli.connect import connect
 from strata.cli.recipes import CLIENTS
 from strata.errors import SHUTTING_DOWN, TOO_MANY_WAITING, OverloadedError
 from tests.support.process import STRATA, environment
 
 ODD_NAME = "a/b 'c' \"d\" $(echo e) `f` \\ {env:HOME} {file:g}\n\t\x1b[1m\x7f é’🦙"
+FITTED_TOKENS = 50_000
+UNLOADED = [
+    {"id": "embedder", "architecture": {"output_modalities": ["embedding"]}},
+    {"id": "a&b c", "aliases": ["big"], "context_length": 262144},
+    {"id": "small", "context_length": 8192},
+]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -29,17 +38,25 @@ class Handler(BaseHTTPRequestHandler):
         if status := self.server.statuses.pop(0) if self.server.statuses else 200:
             self.send_response(status)
             self.end_headers()
-            self.wfile.write(json.dumps({"data": [self.server.model]}).encode())
+            self.wfile.write(json.dumps(self._answer()).encode())
+
+    def _answer(self):
+        if not self.path.startswith("/props?model="):
+            return {"data": self.server.models}
+        name = unquote(self.path.partition("=")[2])
+        (entry,) = (entry for entry in self.server.models if entry["id"] == name)
+        entry.setdefault("meta", {"n_ctx": FITTED_TOKENS})
+        return {"model_path": "served.gguf"}
 
     def log_message(self, *_):
         """Keep the tests' output clean."""
 
 
 @contextmanager
-def listening(name="m", context=65536, statuses=()):
-    """Lists one model, after answering with `statuses`. A status of 0 closes the connection."""
+def listening(name="m", context=65536, statuses=(), others=()):
+    """Lists its models, after answering with `statuses`. A status of 0 closes the connection."""
     with HTTPServer(("127.0.0.1", 0), Handler) as mock:
-        mock.model = {"id": name, "context_length": context}
+        mock.models = [*deepcopy(others), {"id": name, "meta": {"n_ctx": context}}]
         mock.statuses, mock.keys = list(statuses), []
         yield mock
 
@@ -72,9 +89,17 @@ def pi_settings(result):
     return json.loads(result.stderr.splitlines()[-1])
 
 
+def codex_catalog(result):
+    return json.loads(Path(tomllib.loads(result.stdout)["model_catalog_json"]).read_text())[
+        "models"
+    ]
+
+
 @pytest.fixture(autouse=True)
-def _no_pauses(monkeypatch):
-    monkeypatch.setattr(module, "_PAUSE_SECONDS", 0)
+def isolation(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
+    monkeypatch.setattr(discovery, "_PAUSE_SECONDS", 0)
 
 
 @pytest.fixture
@@ -168,7 +193,48 @@ def test_every_client_gets_the_address_key_and_real_context_size(server, client)
     result = run(client, "--url", f"{server.url}/v1/", "--api-key", "sesame")
     assert server.url in result.stdout
     assert "sesame" in result.stdout
-    assert str(server.service.context_tokens) in result.output
+    told = str(codex_catalog(result)) if client == "codex" else result.output
+    assert str(server.service.context_tokens) in told
+
+
+def test_nothing_of_the_users_is_turned_off():
+    assert set(json.loads(printed("opencode").stdout)) == {
+        *("model", "small_model", "plugin", "provider")
+    }
+    assert set(tomllib.loads(printed("codex").stdout)) == {
+        *("model", "model_provider", "model_providers", "model_catalog_json", "web_search")
+    }
+    assert "OLLAMA" not in printed("open-webui").stdout
+
+
+def test_every_model_that_writes_text_is_listed_and_a_loaded_one_is_first():
+    contexts = {"m": 65536, "a&b c": 262144, "small": 8192}
+    results = {client: printed(client, others=UNLOADED) for client in CLIENTS}
+    assert all("models: a&b c, small, m. Starting with m." in r.stderr for r in results.values())
+    assert {m["slug"]: m["context_window"] for m in codex_catalog(results["codex"])} == contexts
+    models = json.loads(results["opencode"].stdout)["provider"]["strata"]["models"]
+    assert {name: model["limit"]["context"] for name, model in models.items()} == contexts
+    models = json.loads(results["pi"].stdout)["providers"]["strata"]["models"]
+    assert {model["id"]: model["contextWindow"] for model in models} == contexts
+    assert len(pi_settings(results["pi"])["compaction"]["modelOverrides"]) == 3
+
+
+def test_the_named_model_is_loaded_for_its_context_and_another_gets_the_small_tasks():
+    words = "big", "--small-model", "small"
+    variables = variables_of(printed("claude", *words, others=UNLOADED).stdout)
+    assert variables["ANTHROPIC_MODEL"] == variables["CLAUDE_CODE_SUBAGENT_MODEL"] == "a&b c"
+    assert variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == str(FITTED_TOKENS)
+    assert variables["ANTHROPIC_DEFAULT_HAIKU_MODEL"] == "small"
+    settings = json.loads(printed("opencode", *words, others=UNLOADED).stdout)
+    assert (settings["model"], settings["small_model"]) == ("strata/a&b c", "strata/small")
+    assert "pi has no setting for a small model" in printed("pi", *words, others=UNLOADED).stderr
+
+
+@pytest.mark.parametrize("words", [["embedder"], ["--small-model", "other"]])
+def test_a_model_that_is_not_served_is_refused_with_those_that_are(words):
+    result = printed("claude", *words, others=UNLOADED)
+    assert (result.exit_code, result.stdout) == (1, "false\n")
+    assert f"does not serve {words[-1]}, only: a&b c, small, m" in result.stderr
 
 
 def test_a_key_with_spaces_is_one_key():
@@ -179,7 +245,8 @@ def test_a_key_with_spaces_is_one_key():
 
 def test_a_name_is_text_in_every_format():
     assert variables_of(printed("claude", name=ODD_NAME).stdout)["ANTHROPIC_MODEL"] == ODD_NAME
-    assert tomllib.loads(printed("codex", name=ODD_NAME).stdout)["model"] == ODD_NAME
+    result = printed("codex", name=ODD_NAME)
+    assert tomllib.loads(result.stdout)["model"] == codex_catalog(result)[0]["slug"] == ODD_NAME
     text = printed("opencode", name=ODD_NAME).stdout
     assert json.loads(text)["model"] == f"strata/{ODD_NAME}"
     assert "{env:" not in text
@@ -222,12 +289,12 @@ def compacts_at(client, result, context):
     if client == "claude":
         return context - int(variables_of(result.stdout)["CLAUDE_CODE_MAX_OUTPUT_TOKENS"]) - 13000
     if client == "codex":
-        return tomllib.loads(result.stdout)["model_auto_compact_token_limit"]
+        return codex_catalog(result)[0]["auto_compact_token_limit"]
     if client == "opencode":
         model = json.loads(result.stdout)["provider"]["strata"]["models"]["m"]
         return context - model["limit"]["output"]
     compaction = pi_settings(result)["compaction"]["modelOverrides"]["strata/m"]
-    assert compaction["keepRecentTokens"] < (context - compaction["reserveTokens"]) / 2
+    assert 4 * compaction["keepRecentTokens"] < context - compaction["reserveTokens"]
     return context - compaction["reserveTokens"]
 
 
@@ -235,7 +302,7 @@ def compacts_at(client, result, context):
     ("client", "too_small", "advised", "least"),
     [
         ("claude", 32768, 49152, 40960),
-        ("codex", 16384, 32768, 24576),
+        ("codex", 16384, 32768, 20480),
         ("opencode", 16384, 32768, 24576),
         ("pi", 16384, 32768, 20480),
     ],

@@ -1,4 +1,4 @@
-"""Running a real agent, set up by `strata connect` alone, with an empty home and no network."""
+"""Running a real agent, with a home folder of its own and no network."""
 
 import json
 import os
@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-from click.testing import CliRunner
-
-from strata.cli.connect import connect
 from tests.clients import install
 from tests.support.assets import ROOT
+from tests.support.process import STRATA
 
 # Neither may be taken for a variable, a command or a pattern.
 API_KEY = "!open $sesame {env:HOME}"
@@ -45,32 +43,55 @@ class Agent:
     home: str
 
     def start(self, url, *words, variables=None):
-        """In `home`/project. `words` end the agent's command line."""
-        printed = CliRunner().invoke(connect, [self.name, "--url", url, "--api-key", API_KEY])
-        assert printed.exit_code == 0, printed.stderr
-        command = [self.executable, *ARGUMENTS[self.name], *words]
+        """By `strata launch`, on a running server. `words` end the agent's command line."""
+        flags = ["--url", url, "--api-key", API_KEY]
+        return self.launch(flags, [*ARGUMENTS[self.name], *words], variables)
+
+    def launch(self, flags, arguments, variables=None):
+        command = [*STRATA, "launch", self.name, *map(str, flags), "--", *arguments]
+        return self.run(command, variables)
+
+    def start_by_hand(self, url, *words, variables=None, extension=True):
+        """Set up as `strata connect` says."""
+        connect = [*STRATA, "connect", self.name, "--url", url, "--api-key", API_KEY]
+        printed = subprocess.run(
+            connect, env=self._environment(), capture_output=True, text=True, check=True
+        )
+        profile = ["--profile", "strata"] if self.name == "codex" else []
+        command = [self.name, *profile, *ARGUMENTS[self.name], *words]
         # As the hints say: the first file is on standard output, and a second follows its hint.
         texts = printed.stdout, printed.stderr.splitlines()[-1]
         paths = re.findall(r"~/(\S+\.(?:json|toml))", printed.stderr)
         for path, text in zip(paths, texts, strict=False):
-            file = Path(self.home, path)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(text)
+            lists = r'("(?:extensions|plugin)": )\[[^]]*\]'
+            self.write(path, text if extension else re.sub(lists, r"\1[]", text))
         if not paths:
             command = ["sh", "-c", 'eval "$0" && exec "$@"', printed.stdout, *command]
+        return self.run(command, variables)
 
+    def write(self, path, text):
+        file = Path(self.home, path)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+
+    def run(self, command, variables=None):
+        """In `home`/project."""
         project = Path(self.home, "project")
         project.mkdir(parents=True, exist_ok=True)
-        environment = {"HOME": self.home, "PATH": f"{self.node_folder}:/usr/bin:/bin", **VARIABLES}
         return subprocess.Popen(
             command,
             cwd=project,
-            env=environment | (variables or {}),
+            env=self._environment() | (variables or {}),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
+
+    def _environment(self):
+        path = f"{Path(self.executable).parent}:{self.node_folder}:/usr/bin:/bin"
+        python_path = os.environ.get("PYTHONPATH", "")
+        return {"HOME": self.home, "PATH": path, "PYTHONPATH": python_path, **VARIABLES}
 
 
 def finish(process):

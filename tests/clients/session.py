@@ -95,16 +95,20 @@ def slow_prefill(agent, model):
     return requests
 
 
+def in_workers(module, folder):
+    """Variables under which a model's process imports this neighbouring module."""
+    hook = f"import sys\nif 'strata.cli.worker' in sys.orig_argv: import tests.clients.{module}"
+    (folder / "sitecustomize.py").write_text(hook)
+    paths = folder, ROOT, os.environ.get("PYTHONPATH", ROOT)
+    return {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+
+
 def restart(agent, model, model_with_a_long_call):
     """`strata serve` gets a SIGTERM in mid-call. Gives the requests of the server that follows."""
     folder = Path(agent.home).parent
-    hook = "import sys\nif 'strata.cli.worker' in sys.orig_argv: import tests.clients.slow_call"
-    (folder / "sitecustomize.py").write_text(hook)
-    paths = os.pathsep.join(map(str, (folder, ROOT, os.environ.get("PYTHONPATH", ROOT))))
+    variables = in_workers("slow_call", folder)
     flags = "--alias", ALIAS, "--threads", 1, "--flash-attn", "on", "--spec-type", "none"
-    with launch(
-        model_with_a_long_call, *flags, cache_dir=folder / "cache", env={"PYTHONPATH": paths}
-    ) as first:
+    with launch(model_with_a_long_call, *flags, cache_dir=folder / "cache", env=variables) as first:
         process = agent.start(first.url, PROMPT)
         first.wait_for_log(MID_CALL)
         assert first.stop() == 0

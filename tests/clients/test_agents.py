@@ -1,4 +1,4 @@
-"""The real agents, configured by `strata connect`, with an empty home and no network."""
+"""The real agents, run by `strata launch`, with an empty home and no network."""
 
 import pytest
 
@@ -92,6 +92,7 @@ def test_a_full_queue_is_retried(client, tmp_path):
 @pytest.mark.parametrize("alias", ["m", "m-claude-opus-4-6"])
 def test_every_model_of_claude_codes_has_the_real_context(alias, tmp_path):
     names = ["default", "best", "haiku", "sonnet", "sonnet[1m]", "opus", "opusplan", "fable"]
+    names += ["claude-opus-4-6"]
     names = names if alias == "m" else ["sonnet"]
     reports = isolated(session.contexts, "claude", tmp_path, model("claude"), alias, names)
     assert reports == dict.fromkeys(names, "49.2k")

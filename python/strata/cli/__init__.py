@@ -15,6 +15,7 @@ from strata.errors import StrataError
 # Each lives in the module of its name, which is imported only when the command is used:
 # llama.cpp and the HTTP stack take a second to load.
 COMMANDS = {
+    "launch": "Run a coding agent on a local model.",
     "serve": "Serve a model over HTTP.",
     "connect": "Print a client's configuration for the running server.",
     "doctor": "Check the installation, or a model on this machine.",

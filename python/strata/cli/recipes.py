@@ -1,10 +1,21 @@
-"""Each client's configuration for a server, with its reserves fitted to the context."""
+"""Each client's configuration for a server, with its reserves fitted to the context.
+
+It adds to the user's own: nothing here turns off another provider, or a plugin.
+"""
 
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from hashlib import blake2b
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 
+from platformdirs import user_state_path
+
+from strata.store.folders import make_private_folder
+
+EXTENSIONS = Path(__file__).parent / "extensions"
 # The bounds on a reply, which clients set aside.
 _MOST_OUTPUT_TOKENS, _LEAST_OUTPUT_TOKENS = 16384, 4096
 # The least room for a conversation, below which a client compacts every few rounds.
@@ -21,13 +32,23 @@ _CLAUDE_CLOUDS = "BEDROCK VERTEX FOUNDRY MANTLE ANTHROPIC_AWS ANTHROPIC_GOOGLE_C
 
 
 @dataclass(frozen=True)
-class Server:
-    url: str
-    api_key: str
-    model: str
+class Model:
+    name: str
     context_tokens: int
     # Of its input: text, and maybe image.
     modalities: list[str]
+    # Depends on the client, so `Client.fitted` sets it.
+    output_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    api_key: str
+    # The first is the one to work with.
+    models: list[Model]
+    # The name of the one for titles and the like.
+    small_model: str
 
 
 @dataclass(frozen=True)
@@ -41,148 +62,209 @@ class Variables:
 
 @dataclass(frozen=True)
 class File:
-    path: str
+    hint: str
     text: str
-    note: str = ""
 
 
-def claude(server: Server, output_tokens: int) -> Variables:
-    model = "strata" if _CLAUDE_NAME.search(server.model) else server.model
-    families = ("HAIKU", "SONNET", "OPUS", "FABLE")
+def own_folder(name: str) -> Path:
+    make_private_folder(folder := user_state_path("strata") / name)
+    return folder
+
+
+def own_file(client: str, content: object) -> Path:
+    """JSON that only this user can read. Its name is its digest, so it never changes in use."""
+    data, folder = json.dumps(content).encode(), own_folder("clients")
+    path = folder / f"{client}-{blake2b(data, digest_size=8).hexdigest()}.json"
+    if not path.exists():
+        with NamedTemporaryFile(dir=folder, delete=False) as file:
+            file.write(data)
+        Path(file.name).replace(path)
+    return path
+
+
+def claude(server: Server) -> Variables:
+    model = server.models[0]
+    name, small_name = model.name, server.small_model
+    # Only a server with one model answers to any name.
+    if len(server.models) == 1 and _CLAUDE_NAME.search(name):
+        name = small_name = "strata"
     values: dict[str, object] = {
         "ANTHROPIC_BASE_URL": server.url,
         "ANTHROPIC_API_KEY": server.api_key,
-        "ANTHROPIC_MODEL": model,
-        **{f"ANTHROPIC_DEFAULT_{family}_MODEL": model for family in families},
-        "CLAUDE_CODE_SUBAGENT_MODEL": model,
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": server.context_tokens,
-        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": output_tokens,
+        "ANTHROPIC_MODEL": name,
+        "ANTHROPIC_DEFAULT_HAIKU_MODEL": small_name,
+        **{f"ANTHROPIC_DEFAULT_{family}_MODEL": name for family in ("SONNET", "OPUS", "FABLE")},
+        "CLAUDE_CODE_SUBAGENT_MODEL": name,
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": model.context_tokens,
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": model.output_tokens,
         "CLAUDE_CODE_DISABLE_1M_CONTEXT": 1,
         **{f"CLAUDE_CODE_USE_{cloud}": 0 for cloud in _CLAUDE_CLOUDS.split()},
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": 1,
-        "DISABLE_TELEMETRY": 1,
-        "DISABLE_ERROR_REPORTING": 1,
-        "DISABLE_AUTOUPDATER": 1,
     }
     # The only bound that also holds under a full id of Anthropic's, such as claude-opus-4-6.
-    values["CLAUDE_CODE_AUTO_COMPACT_WINDOW"] = max(_CLAUDE_LEAST_WINDOW, server.context_tokens)
+    values["CLAUDE_CODE_AUTO_COMPACT_WINDOW"] = max(_CLAUDE_LEAST_WINDOW, model.context_tokens)
     return Variables(values, "claude", "Use any permission mode but auto.")
 
 
-def _toml(text: str) -> str:
-    escaped = re.sub(r'[^ -~]|["\\]', lambda match: f"\\U{ord(match[0]):08X}", text)
+def toml(value: object) -> str:
+    if isinstance(value, int):
+        return str(value)
+    escaped = re.sub(r'[^ -~]|["\\]', lambda match: f"\\U{ord(match[0]):08X}", str(value))
     return f'"{escaped}"'
 
 
-def codex(server: Server, output_tokens: int) -> File:
+def _codex_metadata(model: Model, priority: int) -> dict[str, object]:
+    efforts = ("none", "low", "medium", "high")
+    return {
+        "slug": model.name,
+        "display_name": model.name,
+        "priority": priority,
+        "visibility": "list",
+        "supported_in_api": True,
+        "context_window": model.context_tokens,
+        # This also bounds a window that the user has set for another model.
+        "max_context_window": model.context_tokens,
+        "auto_compact_token_limit": model.context_tokens - model.output_tokens,
+        "input_modalities": model.modalities,
+        "supported_reasoning_levels": [{"effort": name, "description": ""} for name in efforts],
+        "support_verbosity": False,
+        "shell_type": "unified_exec",
+        "experimental_supported_tools": [],
+        "truncation_policy": {"mode": "bytes", "limit": 10_000},
+        # Codex takes no metadata without instructions, and then leaves out its own.
+        "base_instructions": (EXTENSIONS / "codex.md").read_text("utf-8"),
+    }
+
+
+def codex_settings(server: Server) -> dict[str, object]:
+    """All but the key."""
+    catalog = [_codex_metadata(model, index) for index, model in enumerate(server.models)]
+    return {
+        "model": server.models[0].name,
+        "model_provider": "strata",
+        "model_catalog_json": own_file("codex", {"models": catalog}),
+        "web_search": "disabled",
+        "model_providers.strata.name": "Strata",
+        "model_providers.strata.base_url": f"{server.url}/v1",
+        "model_providers.strata.wire_api": "responses",
+        "model_providers.strata.stream_max_retries": _CODEX_RETRIES,
+    }
+
+
+def codex(server: Server) -> File:
+    key = {"model_providers.strata.experimental_bearer_token": server.api_key}
     return File(
-        "~/.codex/config.toml",
-        f"""\
-model = {_toml(server.model)}
-model_provider = "strata"
-model_context_window = {server.context_tokens}
-model_auto_compact_token_limit = {server.context_tokens - output_tokens}
-web_search = "disabled"
-check_for_update_on_startup = false
-
-[analytics]
-enabled = false
-
-[feedback]
-enabled = false
-
-[features]
-plugins = false
-apps = false
-
-[model_providers.strata]
-name = "Strata"
-base_url = {_toml(f"{server.url}/v1")}
-wire_api = "responses"
-stream_max_retries = {_CODEX_RETRIES}
-experimental_bearer_token = {_toml(server.api_key)}""",
+        "Save this as ~/.codex/strata.config.toml, and run: codex --profile strata",
+        "\n".join(f"{k} = {toml(v)}" for k, v in (codex_settings(server) | key).items()),
     )
 
 
-def opencode(server: Server, output_tokens: int) -> File:
-    limit = {"context": server.context_tokens, "output": output_tokens}
-    model = {"reasoning": True, "tool_call": True, "limit": limit}
-    if "image" in server.modalities:
-        model |= {
-            "attachment": True,
-            "modalities": {"input": ["text", "image"], "output": ["text"]},
-        }
+def _opencode_model(model: Model) -> dict[str, object]:
+    limit = {"context": model.context_tokens, "output": model.output_tokens}
+    entry: dict[str, object] = {"reasoning": True, "tool_call": True, "limit": limit}
+    if "image" in model.modalities:
+        modalities = {"input": ["text", "image"], "output": ["text"]}
+        entry |= {"attachment": True, "modalities": modalities}
+    return entry
+
+
+def opencode_json(server: Server, plugins: list[str], theirs: str = "{}") -> str:
+    """On top of `theirs`, which is JSON too."""
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{server.url}/v1", "apiKey": server.api_key},
-        "models": {server.model: model},
+        "models": {model.name: _opencode_model(model) for model in server.models},
     }
-    configuration = {
-        "model": f"strata/{server.model}",
-        "autoupdate": False,
-        "share": "disabled",
-        "enabled_providers": ["strata"],
-        "provider": {"strata": provider},
-    }
-    # Before it parses the file, opencode replaces {env:NAME} and {file:PATH}.
-    text = re.sub(r"\{(?=env:|file:)", r"\\u007b", json.dumps(configuration, indent=2))
-    return File("~/.config/opencode/opencode.json", text)
+    settings = json.loads(theirs)
+    settings["model"] = f"strata/{server.models[0].name}"
+    settings["small_model"] = f"strata/{server.small_model}"
+    settings.setdefault("plugin", []).extend((EXTENSIONS / name).as_uri() for name in plugins)
+    settings.setdefault("provider", {})["strata"] = provider
+    # Before it parses the text, opencode replaces {env:NAME} and {file:PATH}.
+    return re.sub(
+        r"\{(?=((?:env|file):[^}]*\}))",
+        lambda match: "{" if match[1] in theirs else r"\u007b",
+        json.dumps(settings, indent=2),
+    )
 
 
-def pi(server: Server, output_tokens: int) -> File:
-    model = {
-        "id": server.model,
-        "reasoning": True,
-        # Otherwise pi sends nothing for "off", and the template's default is to think.
-        "thinkingLevelMap": {"off": "none"},
-        "input": server.modalities,
-        "contextWindow": server.context_tokens,
-        "maxTokens": output_tokens,
-    }
-    provider = {
+def opencode(server: Server) -> File:
+    hint = "Add this to ~/.config/opencode/opencode.json. The plugin makes a compaction cheap."
+    return File(hint, opencode_json(server, ["opencode.js"]))
+
+
+def pi_provider(server: Server) -> dict[str, object]:
+    models = [
+        {
+            "id": model.name,
+            "reasoning": True,
+            # Otherwise pi sends nothing for "off", and the template's default is to think.
+            "thinkingLevelMap": {"off": "none"},
+            "input": model.modalities,
+            "contextWindow": model.context_tokens,
+            "maxTokens": model.output_tokens,
+        }
+        for model in server.models
+    ]
+    return {
         "baseUrl": f"{server.url}/v1",
         "api": "openai-completions",
         # pi takes $NAME for a variable, and !TEXT for a command to run.
         "apiKey": re.sub(r"\$|^!", r"$\g<0>", server.api_key),
-        "models": [model],
+        "models": models,
     }
-    reserve = min(_PI_RESERVE_TOKENS, output_tokens + _PI_MARGIN_TOKENS)
-    # What a compaction keeps has to leave room, or the next follows at once.
-    recent = min(_PI_RECENT_TOKENS, max(0, server.context_tokens - reserve) * 2 // 5)
-    compaction = {"reserveTokens": reserve, "keepRecentTokens": recent}
-    settings = {
+
+
+def _pi_reserves(model: Model) -> dict[str, int]:
+    reserve = min(_PI_RESERVE_TOKENS, model.output_tokens + _PI_MARGIN_TOKENS)
+    # What a compaction keeps has to leave room, or the next follows at once. pi counts it as four
+    # characters a token, so a list of numbers is up to four times as long as pi thinks.
+    recent = min(_PI_RECENT_TOKENS, max(0, model.context_tokens - reserve) // 5)
+    return {"reserveTokens": reserve, "keepRecentTokens": recent}
+
+
+def pi_settings(server: Server) -> dict[str, object]:
+    reserves = {f"strata/{model.name}": _pi_reserves(model) for model in server.models}
+    return {
         "defaultProvider": "strata",
-        "defaultModel": server.model,
-        "compaction": {"modelOverrides": {f"strata/{server.model}": compaction}},
+        "defaultModel": server.models[0].name,
+        "compaction": {"modelOverrides": reserves},
         "retry": {"maxRetries": _PI_RETRIES},
+        "extensions": [str(EXTENSIONS / "pi.js")],
     }
+
+
+def pi(server: Server) -> File:
     return File(
-        "~/.pi/agent/models.json",
-        json.dumps({"providers": {"strata": provider}}, indent=2),
-        f"And put these into ~/.pi/agent/settings.json:\n{json.dumps(settings)}",
+        "Add this to ~/.pi/agent/models.json.\n"
+        "And add the next line to ~/.pi/agent/settings.json. "
+        f"The extension makes a compaction cheap.\n{json.dumps(pi_settings(server))}",
+        json.dumps({"providers": {"strata": pi_provider(server)}}, indent=2),
     )
 
 
-def open_webui(server: Server, _output_tokens: int) -> Variables:
+def open_webui(server: Server) -> Variables:
     values: dict[str, object] = {
         "OPENAI_API_BASE_URL": f"{server.url}/v1",
         "OPENAI_API_KEY": server.api_key,
-        "ENABLE_OLLAMA_API": "false",
     }
+    if server.small_model != server.models[0].name:
+        values["TASK_MODEL_EXTERNAL"] = server.small_model
     note = (
         "Or enter the URL and key under Admin Settings, Connections. "
-        f"The context holds {server.context_tokens} tokens."
+        f"The context holds {server.models[0].context_tokens} tokens."
     )
     return Variables(values, "open-webui serve --port 3000", note)
 
 
 @dataclass(frozen=True)
 class Client:
-    recipe: Callable[[Server, int], Variables | File]
+    recipe: Callable[[Server], Variables | File]
     # A first request's instructions and tools, rounded up. `make test-clients` checks these.
     prompt_tokens: int = 0
     # What it keeps free besides a reply, whatever its configuration says.
     margin_tokens: int = 0
+    has_small_tasks: bool = True
 
     @property
     def least_context_tokens(self) -> int:
@@ -190,20 +272,16 @@ class Client:
             return 0
         return self.prompt_tokens + self.margin_tokens + _WORK_TOKENS + _LEAST_OUTPUT_TOKENS
 
-    def configuration(self, server: Server) -> Variables | File:
-        spare_tokens = max(0, server.context_tokens - self.least_context_tokens)
-        limits = (
-            _MOST_OUTPUT_TOKENS,
-            server.context_tokens // 4,
-            _LEAST_OUTPUT_TOKENS + spare_tokens,
-        )
-        return self.recipe(server, min(limits))
+    def fitted(self, model: Model) -> Model:
+        spare_tokens = max(0, model.context_tokens - self.least_context_tokens)
+        limits = _MOST_OUTPUT_TOKENS, model.context_tokens // 4, _LEAST_OUTPUT_TOKENS + spare_tokens
+        return replace(model, output_tokens=min(limits))
 
 
 CLIENTS = {
     "claude": Client(claude, 15_000, 13_000),
-    "codex": Client(codex, 10_000),
+    "codex": Client(codex, 6_000, has_small_tasks=False),
     "opencode": Client(opencode, 9_000),
-    "pi": Client(pi, 2_000, _PI_MARGIN_TOKENS),
+    "pi": Client(pi, 2_000, _PI_MARGIN_TOKENS, has_small_tasks=False),
     "open-webui": Client(open_webui),
 }

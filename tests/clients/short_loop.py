@@ -1,0 +1,21 @@
+"""Imported by a model's process, so that the scripted model answers after two tool rounds."""
+
+import sys
+
+from strata.service import Service
+from tests.clients.session import without_calls
+
+_real_start = Service.start
+
+
+async def _start(service, request):
+    results = [message.text for message in request.prompt.messages if message.role == "tool"]
+    if len(results) == 2:
+        print(f"{service.model_name} answers after {results}", file=sys.stderr, flush=True)
+    if len(results) == 2 or not request.prompt.tools:
+        (marker,) = service.model.vocabulary.tokenize("<tool_call>", mid_text=True).tolist()
+        request = without_calls(request, marker)
+    return await _real_start(service, request)
+
+
+Service.start = _start
