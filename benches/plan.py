@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
-from benches.servers import Launch, LlamaServer, PythonServer, Server, StrataServer
+from benches.servers import Launch, LlamaServer, PythonServer, RouterServer, Server, StrataServer
 from benches.speed import GPU_SHAPES, PARTS, SHAPES, SPEED_TESTS
 from benches.workloads import THINKING_BUDGET_TOKENS, WORKLOADS
 
@@ -49,6 +50,7 @@ def local_entrants(llama_server: Path | None) -> dict[str, Entrant]:
         "strata-no-drafts": Entrant(
             _strata("--spec-type", "none"), (*_NOT_COPYING, "misses"), is_default=True
         ),
+        "strata-router": Entrant(RouterServer, ("swap",), is_default=True),
         "strata-no-frontiers": Entrant(_strata(STRATA_FRONTIERS="0"), _DROPPED),
         "strata-no-live-end": Entrant(_strata(STRATA_LIVE_CKPT_MIN="0"), _BUDGET),
         # The default minimum is above this workload's thinking, and would take no checkpoint.
@@ -80,6 +82,9 @@ def local_entrants(llama_server: Path | None) -> dict[str, Entrant]:
             "llama-server-alt-bs": llama(("thin-new",), *off, "-bs"),
             "llama-server-alt-bs-ngram": llama(
                 ("thin-loop",), *off, "-bs", "--spec-type", "ngram-mod"
+            ),
+            "llama-server-router": Entrant(
+                partial(RouterServer, llama_server=path), ("swap",), True
             ),
             "llama-server-ub": llama(_COLD[1:], "-ub", "2048"),
             "llama-server-bs": llama(_ON_GPU, "-bs"),

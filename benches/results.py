@@ -7,6 +7,8 @@ import numpy as np
 
 from benches.limit import Limit
 
+# Strata with no flag set, on one model or on several.
+OWN = ("strata", "strata-router")
 # What one lap of a speed test gives, by the name of the measure.
 Figures = dict[str, float]
 

@@ -9,7 +9,7 @@ import socket
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import mkdtemp
@@ -19,6 +19,8 @@ import psutil
 
 from benches.client import Client, Json, Reply, WorkloadError
 from tests.support.process import STRATA, ServerProcess, wait_for
+
+OTHER_MODEL = "other"
 
 _BLOCK_BYTES = 512
 _POLL_SECONDS = 0.2
@@ -215,6 +217,37 @@ class LlamaServer(LocalServer):
         command: list[object] = [path, "--model", launch.model, "--ctx-size", launch.ctx_size]
         command += ["--threads", launch.threads, "--offline", *flags]
         super().__init__(name, command)
+
+
+class RouterServer(LocalServer):
+    """Two copies of the model, and room for one. Its processes come and go, so none is frozen."""
+
+    def __init__(self, name: str, launch: Launch, llama_server: Path | None = None) -> None:
+        self._folder = folder = Path(mkdtemp(dir=launch.scratch))
+        (models := folder / "models").mkdir()
+        (models / "bench.gguf").symlink_to(launch.model)
+        shutil.copyfile(launch.model, models / f"{OTHER_MODEL}.gguf")
+        own = [Path(STRATA[0]), *STRATA[1:], "serve", "--cache-dir", folder / "cache"]
+        command: list[object] = [llama_server, "--offline"] if llama_server else own
+        command += ["--models-dir", models, "--models-max", 1]
+        command += ["--ctx-size", launch.ctx_size, "--threads", launch.threads]
+        super().__init__(name, command)
+
+    @contextmanager
+    def running_alone(self) -> Iterator[Usage]:
+        if self._child is None:
+            self._start()
+        yield Usage()
+
+    def frozen(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def close(self) -> None:
+        # llama-server's instances would outlive a kill.
+        if self._child is not None:
+            self._child.stop()
+        super().close()
+        shutil.rmtree(self._folder)
 
 
 class PythonServer(LocalServer):

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from benches import writing
-from benches.results import Results
+from benches.results import OWN, Results
 from benches.speed import IDLE
 from benches.workloads import WORKLOADS
 
@@ -67,7 +67,7 @@ def _measures(results: Results) -> Iterator[tuple[str, list[Series]]]:
 
 
 def _compared(name: str, series: Sequence[Series]) -> Iterator[tuple[str, ...]]:
-    own = next((one for one in series if one.server == "strata"), None)
+    own = next((one for one in series if one.server in OWN), None)
     if len(series) == 1 and name.startswith("`"):
         yield name, series[0].shown, "", "", ""
     for peer in _PEERS:

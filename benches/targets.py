@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from benches import short_passes as short
 from benches.plan import SHORT_TOKENS
-from benches.results import Results, Row
+from benches.results import OWN, Results, Row
 from benches.speed import DECODE, IDLE, PARALLEL, PREFILL
 from benches.workloads import WORKLOADS
 from benches.writing import FOUR_AGENTS, MISSES, PROSE, READ, REWRITE, ROUND
@@ -20,6 +20,7 @@ TIMES_FASTER = {
     "reminder": 10,
     "next-turn-paused": 10,
     "restart": 10,
+    "swap": 5,
 }
 _THIN = "`thin`, "
 _NEW_TEXTS = [_THIN + n + k for n in (short.NEW_TEXT, short.FOUR) for k in ("", short.TOP_K_0)]
@@ -44,7 +45,7 @@ class Verdict:
 
 def judge(results: Results) -> list[Verdict]:
     # At a short context there is too little to read again for the ratios to mean much.
-    rows = [r for r in results.rows if r.server == "strata" and r.context_tokens > SHORT_TOKENS]
+    rows = [r for r in results.rows if r.server in OWN and r.context_tokens > SHORT_TOKENS]
     return [
         *(
             _near(row, "the limit", row.limit.seconds)

@@ -20,8 +20,8 @@ from strata.api.messages import request as messages
 from strata.api.responses import request as responses
 from strata.decoding import Sampled
 from strata.llama import load_vocabulary
-from strata.prompt import PromptBuilder, PromptInputs, new_turn_id
-from strata.request import Conversation, Message, Scope, Tool, ToolCall
+from strata.prompt import PromptBuilder, PromptInputs
+from strata.request import Conversation, Message, Scope, Tool, ToolCall, new_turn_id
 from strata.service.explain import Explainer
 from strata.settings import Settings
 from strata.store import Layout, RecordStore, StateStore

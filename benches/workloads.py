@@ -8,6 +8,7 @@ from functools import partial
 
 from benches.agent import BRIEF, Agent, Messages, text
 from benches.client import Json, WorkloadError
+from benches.servers import OTHER_MODEL
 from benches.token_counter import arguments_of
 
 AGENTS = 6
@@ -80,6 +81,12 @@ def _title_and_sub_agent(agent: Agent) -> None:
     title = [text("system", "Give this conversation a title."), text("user", agent.unique(100))]
     agent.send(title, BRIEF | {"tools": None, "tool_choice": None})
     agent.send([agent.scene.system, text("user", agent.unique(100))], BRIEF)
+
+
+def _round_on_the_other_model(agent: Agent) -> None:
+    """It takes this model's place. Its agent's whole reply is not timed."""
+    messages = [text("system", agent.unique(500)), text("user", agent.unique(100))]
+    agent.send(messages, {"model": OTHER_MODEL})
 
 
 def six_agents(agent: Agent, rounds: int) -> None:
@@ -172,6 +179,9 @@ WORKLOADS = {
     ),
     "restart": Workload(
         "after a restart", partial(tool_loop, between=lambda agent: agent.server.restart())
+    ),
+    "swap": Workload(
+        "after a swap of models", partial(tool_loop, between=_round_on_the_other_model), laps=2
     ),
     "reminder": Workload("a reminder comes with the result", reminder, appends=True),
     "next-turn": Workload("the next user turn, at once", partial(next_turn, paused=False)),

@@ -1,5 +1,7 @@
 """What a client asks for, in no protocol's terms."""
 
+import secrets
+import string
 from hashlib import blake2b
 from typing import Any, Literal
 
@@ -158,6 +160,8 @@ class Request(Struct, frozen=True):
     scope: Scope = Scope()
     # The route's short name, for logs and metrics.
     route: str = ""
+    # The name in its User-Agent.
+    client: str = ""
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
@@ -177,3 +181,7 @@ class Request(Struct, frozen=True):
     # What the ids of this reply's calls start with.
     call_id_prefix: str = "call_"
     omitted: tuple[Omission, ...] = ()
+
+
+def new_turn_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(16))

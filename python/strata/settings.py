@@ -30,6 +30,30 @@ class Rope:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Routing:
+    """For several models, or one that sleeps."""
+
+    # Those after the first on the command line.
+    more_models: tuple[str, ...] = ()
+    models_dir: Path | None = None
+    models_preset: Path | None = None
+    # 0 for any number.
+    models_max: int = 4
+    models_memory_margin: int = 0
+    models_autoload: bool = True
+    models_default: str | None = None
+    sleep_idle_seconds: float | None = None
+
+    @property
+    def has_several(self) -> bool:
+        return bool(self.more_models or self.models_dir or self.models_preset)
+
+    @property
+    def needs_router(self) -> bool:
+        return self.has_several or self.sleep_idle_seconds is not None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     model: Path
     # What `/v1/models` calls the model; the file's name if empty.
@@ -49,6 +73,13 @@ class Settings:
     explain_text: bool = False
     heartbeat_seconds: float = 10.0
     verbose: bool = False
+
+    routing: Routing = Routing()
+    # The router sets these three for a worker. The second bounds what fitting chooses.
+    is_routed: bool = False
+    most_context_tokens: int | None = None
+    # By device: what other models use, though the system calls it free.
+    unseen_bytes: dict[str, int] = field(default_factory=dict)
 
     # None for as much of the model's own as fits.
     ctx_size: int | None = None
@@ -106,6 +137,7 @@ class Settings:
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
+    chat_template: str | None = None
     chat_template_file: Path | None = None
     spm_infill: bool = False
     dialect: str | None = None

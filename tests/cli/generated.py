@@ -15,10 +15,12 @@ def llama_servers_flags():
     """A line for each: its number of values, and its names. A switch's two ways are two flags."""
     text = (llama_cpp_source() / "tools/server/README.md").read_text()
     section = text.partition("HELP_START")[2].partition("HELP_END")[0]
-    for names, value in re.findall(r"^\| `((?:-[\w.-]+, +)*-[\w.-]+)( .*?)?` \|", section, re.M):
+    row = r"^\| `((?:-[\w.-]+, +)*-[\w.-]+)( .*?)?` \|(?:.*\(env: (LLAMA_\w+))?"
+    for names, value, variable in re.findall(row, section, re.M):
         count = 2 if value == " START END" else int(bool(value))
-        for way in re.split(r", +(?=(?:-n[\w-]+, +)?--no-)", names, maxsplit=1):
-            yield f"{count} {' '.join(way.replace(',', ' ').split())}"
+        ways = re.split(r", +(?=(?:-n[\w-]+, +)?--no-)", names, maxsplit=1)
+        for way, name in zip(ways, (variable, variable.replace("_ARG_", "_ARG_NO_")), strict=False):
+            yield " ".join([str(count), *way.replace(",", " ").split(), *name.split()])
     yield from OLDER
 
 

@@ -18,14 +18,14 @@ def _vocabulary():
 
 
 class ToolLoop:
-    def __init__(self, seed, protocol=CHAT):
-        self.protocol = protocol
+    def __init__(self, seed, protocol=CHAT, model="m"):
+        self.protocol, self.model = protocol, model
         self.messages = [system("You write notes."), user(filler(30, seed))]
         self.replies = []
         self._floor_tokens = None
 
     def body(self):
-        return self.protocol.body(self.messages, [WRITE_FILE])
+        return self.protocol.body(self.messages, [WRITE_FILE]) | {"model": self.model}
 
     def play(self, server):
         """One round of chat. Gives whether it read no more than the floor."""

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from strata.engine.inbox import Deletion
+from strata.engine.inbox import Errand
 from strata.errors import EngineError
 from tests.engine.rig import join, words
 from tests.engine.test_reuse import main_modes
@@ -118,7 +118,7 @@ def test_a_read_ahead_does_not_bring_it_back(start):
     with rig.together():
         running = rig.submit(history, read_ahead=True)
         waiting = rig.submit(join(DELETED, words(5, 4)), read_ahead=True)
-        deletion = Deletion(SCOPE, DELETED[: len(SHARED) + 1])
+        deletion = Errand(lambda: rig.engine._drop(SCOPE, DELETED[: len(SHARED) + 1]))
         rig.at_batch(2, lambda: rig.engine._inbox.put(deletion))
     assert (running.positions, waiting.reuse) == ([128, 256], None)
     assert rig.ask(history).reuse.held_tokens == len(SHARED)

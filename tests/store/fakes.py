@@ -88,6 +88,8 @@ class FakeEngine:
 
     store: StateStore
     layout: Layout
+    # A model beside others may be over them until those have made room.
+    checks_budgets: bool = True
 
     def load(self, tokens, position, start=0):
         return load(self.store, tokens[:position], start)
@@ -107,9 +109,10 @@ class FakeEngine:
         if self.layout is not Layout.SEGMENTS and not self.store.mark(SCOPE, tokens, kind):
             logits = logits_of(tokens) if kind is CheckpointKind.PROMPT_END else None
             self.store.add_checkpoint(SCOPE, tokens, checkpoint_of(tokens), kind, logits)
-        stats = self.store.stats()
-        assert stats.ram_bytes <= stats.ram_budget_bytes
-        assert stats.disk_bytes <= stats.disk_budget_bytes
+        if self.checks_budgets:
+            stats = self.store.stats()
+            assert stats.ram_bytes <= stats.ram_budget_bytes
+            assert stats.disk_bytes <= stats.disk_budget_bytes
 
     def serve(self, prompt, reply, marks):
         """One request. Returns the tokens that were cached."""

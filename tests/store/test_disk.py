@@ -163,7 +163,7 @@ def test_the_budget_holds_and_keeps_the_newest(start, tmp_path, layout):
     assert chat.tool_round(start(layout, cache_disk_mib=1)) == 0
 
 
-def test_another_models_files_are_unused_and_go_first(start, tmp_path, layout):
+def test_another_models_files_are_unused_and_go_if_they_are_older(start, tmp_path, layout):
     engine = start(layout, b"old model")
     old = [converse(engine, seed, 5) for seed in range(1, 12)]
     engine.store.close()

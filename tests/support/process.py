@@ -106,7 +106,7 @@ def launch(
 ) -> Iterator[ServerProcess]:
     """A server that is ready on a free loopback port. It is killed at the end unless stopped."""
     server = ServerProcess(
-        [*command, "serve", model, "--port", 0, "--cache-dir", cache_dir, *flags], env
+        [*command, "serve", "--port", 0, "--cache-dir", cache_dir, model, *flags], env
     )
     try:
         server.wait_until_serving()

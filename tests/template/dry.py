@@ -14,8 +14,8 @@ import numpy as np
 from strata.decoding import DecoderFactory
 from strata.engine import Reuse
 from strata.llama import load_vocabulary
-from strata.prompt import PromptBuilder, PromptInputs, new_turn_id
-from strata.request import Conversation, Message, Request, Tool, ToolCall
+from strata.prompt import PromptBuilder, PromptInputs
+from strata.request import Conversation, Message, Request, Tool, ToolCall, new_turn_id
 from strata.service.explain import Explainer
 from strata.settings import Settings
 from strata.store import RecordStore

@@ -8,9 +8,8 @@ from msgspec import Raw, Struct
 
 from strata.api.failures import Failure
 from strata.api.fields import CommonFields
-from strata.api.writer import Json, Writer
+from strata.api.writer import Json, Reply, Writer
 from strata.events import Finished, Logprob, TokenLogprobs
-from strata.service import EventStream
 
 
 class StreamOptions(Struct):
@@ -26,7 +25,7 @@ class ChoiceWriter(Writer):
     chunk_object: ClassVar[str]
     reply_object: ClassVar[str]
 
-    def __init__(self, fields: ChoiceFields, reply: EventStream) -> None:
+    def __init__(self, fields: ChoiceFields, reply: Reply) -> None:
         super().__init__(fields, reply)
         self._include_usage = fields.stream_options and fields.stream_options.include_usage
         self._created = int(time.time())

@@ -1,5 +1,6 @@
 """OpenAI Completions: a raw prompt, without the template."""
 
+from functools import partial
 from typing import Any
 
 from litestar import Response, post
@@ -9,12 +10,11 @@ from strata.api.access import owner_of
 from strata.api.body import read_body
 from strata.api.choices import ChoiceFields, ChoiceWriter, token_text
 from strata.api.fields import TokenId, TopLogprobs
-from strata.api.respond import Http, respond, start
-from strata.api.writer import Json
+from strata.api.respond import Http, Translated, answer
+from strata.api.writer import Json, Reply
 from strata.errors import InvalidRequestError
 from strata.events import Delta, TextDelta, TokenLogprobs
 from strata.request import RawPrompt, Request
-from strata.service import EventStream
 
 
 class CompletionBody(ChoiceFields, kw_only=True):
@@ -40,7 +40,7 @@ class CompletionWriter(ChoiceWriter):
     id_prefix = "cmpl-"
     chunk_object = reply_object = "text_completion"
 
-    def __init__(self, body: CompletionBody, reply: EventStream) -> None:
+    def __init__(self, body: CompletionBody, reply: Reply) -> None:
         super().__init__(body, reply)
         self._texts: list[str] = []
         self._offsets = [0]
@@ -73,11 +73,14 @@ class CompletionWriter(ChoiceWriter):
         return {"text": "".join(self._texts)}
 
 
+async def translated(http: Http) -> Translated:
+    body = await read_body(http, CompletionBody)
+    return to_request(body, owner_of(http)), partial(CompletionWriter, body)
+
+
 @post(["/v1/completions", "/completions"], status_code=200)
 async def create_completion(request: Http) -> Response[Any]:
-    body = await read_body(request, CompletionBody)
-    reply = await start(request, to_request(body, owner_of(request)))
-    return await respond(request, reply, CompletionWriter(body, reply))
+    return await answer(request, *await translated(request))
 
 
 ROUTES = [create_completion]

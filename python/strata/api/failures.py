@@ -40,6 +40,10 @@ class UnknownResponseError(InvalidRequestError):
     """A response or thread to continue is gone. Clients that see its code send their history."""
 
 
+class UnknownModelError(InvalidRequestError):
+    """The server has several models, and none of that name."""
+
+
 class ClientLeftError(Exception):
     """Nobody is there to be answered."""
 
@@ -86,6 +90,8 @@ def failure_of(error: Exception) -> Failure:
             return Failure(400, str(error), code="context_length_exceeded", openai_message=words)
         case UnknownResponseError():
             return Failure(400, str(error), error.param, _UNKNOWN_RESPONSE)
+        case UnknownModelError():
+            return Failure(404, str(error), error.param, "model_not_found")
         case InvalidRequestError():
             return Failure(400, str(error), error.param)
         case OverloadedError():

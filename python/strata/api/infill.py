@@ -14,13 +14,13 @@ from strata.api.choices import timings_of
 from strata.api.failures import Failure
 from strata.api.fields import CommonFields, Count, Real
 from strata.api.limits import MAX_INPUTS, MAX_TOKENIZE_CHARACTERS, check_count
-from strata.api.respond import Http, respond, start, while_connected
+from strata.api.respond import Http, answer, while_connected
 from strata.api.table import Table
-from strata.api.writer import Json, Writer
+from strata.api.writer import Json, Reply, Writer
 from strata.errors import InvalidRequestError
 from strata.events import Delta, Finished, TextDelta
 from strata.request import LineLimits, Sampling
-from strata.service import EventStream, Service
+from strata.service import Service
 from strata.service.infill import Gap, Snippet, infill_prompt
 
 # In the order in which they run, each with the values that turn it off.
@@ -61,7 +61,7 @@ def _with_only(sampling: Sampling, names: list[str]) -> Sampling:
 
 
 class InfillWriter(Writer):
-    def __init__(self, body: InfillBody, reply: EventStream, is_truncated: bool) -> None:
+    def __init__(self, body: InfillBody, reply: Reply, is_truncated: bool) -> None:
         super().__init__(body, reply)
         self._paths, self._is_truncated = body.response_fields, is_truncated
         self._texts: list[str] = []
@@ -121,8 +121,8 @@ async def infill(request: Http) -> Response[Any]:
     limits = LineLimits(body.n_indent or 0, (body.t_max_predict_ms or 0) / 1000)
     if body.samplers is not None:
         asked = replace(asked, sampling=_with_only(asked.sampling, body.samplers))
-    reply = await start(request, replace(asked, line_limits=limits))
-    return await respond(request, reply, InfillWriter(body, reply, bool(left_out)))
+    asked = replace(asked, line_limits=limits)
+    return await answer(request, asked, lambda reply: InfillWriter(body, reply, bool(left_out)))
 
 
 ROUTES = [infill]

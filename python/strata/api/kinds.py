@@ -49,6 +49,12 @@ def routes_for(kind: Kind) -> list[Router]:
     ]
 
 
+def post_paths() -> list[str]:
+    """Of all kinds."""
+    router = Router("/", route_handlers=[*llama_server.ROUTES, *routes_for("chat")])
+    return [route.path for route in router.routes if "POST" in route.methods]
+
+
 async def _refuse(connection: Connection, handler: BaseRouteHandler) -> None:
     service, needed = connection.app.state.service, handler.opt["needs"]
     message = (

@@ -16,7 +16,7 @@ from strata.api.respond import Http, sees_images, while_connected
 from strata.api.writer import Json
 from strata.errors import InvalidRequestError
 from strata.llama.tokenizer import GgufVocabulary
-from strata.service import Service
+from strata.service import AnyService, Service
 from strata.system.pacing import pace
 
 
@@ -33,7 +33,10 @@ class DetokenizeBody(Struct):
 
 @get("/props")
 async def props(request: Http) -> Json:
-    service: Service = request.app.state.service
+    return props_of(request.app.state.service)
+
+
+def props_of(service: AnyService) -> Json:
     settings, model = service.settings, service.model
     limit = -1 if settings.n_predict is None else settings.n_predict
     params = asdict(model.sampling_options(settings.sampling))

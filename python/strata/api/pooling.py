@@ -5,7 +5,7 @@ from msgspec import Struct
 from strata.api.access import owner_of
 from strata.api.body import decode
 from strata.api.limits import MAX_INPUTS, MAX_OMISSIONS, MAX_TOKENIZE_CHARACTERS, check_count
-from strata.api.respond import Http, admitted, while_connected
+from strata.api.respond import Http, admitted, client_of, while_connected
 from strata.api.writer import Json
 from strata.errors import InvalidRequestError
 from strata.llama.batch import Hidden
@@ -38,7 +38,7 @@ async def pooled(
     unknown = [name for name in given if name not in body.__struct_fields__][:MAX_OMISSIONS]
     omitted = tuple(Omission("field", name[:100], "Strata does not know it") for name in unknown)
     scope = Scope(owner_of(http), body.cache_salt or "")
-    request = PoolingRequest(inputs, scope, route, query, omitted)
+    request = PoolingRequest(inputs, scope, route, query, omitted, client_of(http))
     tokens = await admitted(http, lambda: service.tokenize(request))
     rows, report = await while_connected(http, service.pool(request, tokens))
     usage = {"prompt_tokens": report.prompt_tokens, "total_tokens": report.prompt_tokens}

@@ -11,7 +11,7 @@ from msgspec import Struct
 from strata.api.access import owner_of
 from strata.api.body import decode
 from strata.api.failures import ClientLeftError, failure_response
-from strata.api.respond import Http
+from strata.api.respond import Http, client_of
 from strata.errors import ContextOverflowError, InvalidRequestError
 from strata.monitor.lines import quoted
 from strata.monitor.requests import without_ids
@@ -78,4 +78,6 @@ def _note(http: Http, error: Exception, status: int, message: str) -> None:
     path, message = without_ids(http.scope["path"]), without_ids(message)
     log.warning("%s refused with %d: %s", quoted(path), status, quoted(message))
     route = _ROUTES.get(path.removeprefix("/v1"), path)
-    http.app.state.service.monitor.refused(scope, route, cause, message, prompt_tokens)
+    # The router has one for each model, once that is known.
+    monitor = http.state.get("monitor") or http.app.state.service.monitor
+    monitor.refused(scope, route, cause, message, prompt_tokens, client_of(http))

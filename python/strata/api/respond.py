@@ -1,26 +1,51 @@
 """The path that every protocol's request takes: streaming, heartbeats, disconnects and errors."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Callable, Coroutine
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import litestar
+import msgspec
 from litestar.background_tasks import BackgroundTask
 from litestar.response import Response, Stream
+from msgspec.structs import replace
 
 from strata.api.failures import ClientLeftError, failure_of
-from strata.api.writer import Writer
+from strata.api.writer import Reply, Writer
 from strata.errors import OverloadedError
 from strata.request import Request
-from strata.service import EventStream, Service
+
+if TYPE_CHECKING:
+    # The router uses this module too, and must not load llama.cpp.
+    from strata.service import EventStream, Service
 
 Http = litestar.Request[Any, Any, Any]
+
+# A body as a request, and how its reply is to be written.
+Translated = tuple[Request, Callable[[Reply], Writer]]
+Translate = Callable[[Http], Coroutine[Any, Any, Translated]]
 
 T = TypeVar("T")
 
 # The second keeps nginx from holding heartbeats back.
-_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+OPENED_HEADER = "x-strata-opened"
+_PRODUCT = re.compile(r"[^/\s]{0,40}")
+
+
+class Opened(msgspec.Struct):
+    """A stream that the router began while the model was loading."""
+
+    id: str
+    model_name: str
+    may_think: bool
+    heartbeats: int = 0
+
+
+def client_of(http: Http) -> str:
+    return "".join(_PRODUCT.findall(http.headers.get("user-agent", ""))[:1])
 
 
 def sees_images(http: Http) -> bool:
@@ -28,9 +53,34 @@ def sees_images(http: Http) -> bool:
     return service.sees_images
 
 
-async def start(http: Http, request: Request) -> EventStream:
+async def answer(
+    http: Http, request: Request, writer_for: Callable[[Reply], Writer]
+) -> Response[Any]:
     service: Service = http.app.state.service
-    return await admitted(http, lambda: service.start(request))
+    # Only the router may choose a turn's id.
+    header = service.settings.is_routed and http.headers.get(OPENED_HEADER)
+    opened = msgspec.json.decode(header, type=Opened) if header else None
+    request = replace(request, client=client_of(http))
+    reply = await admitted(http, lambda: service.start(request, opened.id if opened else None))
+    writer = writer_for(opened or reply)
+    if not writer.streaming:
+        return await _unstreamed(http, reply, writer)
+    writer.begin()
+    if opened:
+        for _ in range(opened.heartbeats):
+            writer.heartbeat()
+        writer.take_frames()
+
+    # After a disconnect Litestar abandons the generator without closing it, but it does run this.
+    async def cancel() -> None:
+        reply.cancel()
+
+    return Stream(
+        _frames(reply, writer, service.settings.heartbeat_seconds),
+        media_type="text/event-stream",
+        headers=STREAM_HEADERS,
+        background=BackgroundTask(cancel),
+    )
 
 
 async def admitted(http: Http, admit: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -42,24 +92,7 @@ async def admitted(http: Http, admit: Callable[[], Coroutine[Any, Any, T]]) -> T
     return result
 
 
-async def respond(http: Http, reply: EventStream, writer: Writer) -> Response[Any]:
-    service: Service = http.app.state.service
-    if not writer.streaming:
-        return await _unstreamed(http, reply, writer)
-
-    # After a disconnect Litestar abandons the generator without closing it, but it does run this.
-    async def cancel() -> None:
-        reply.cancel()
-
-    return Stream(
-        _frames(reply, writer, service.settings.heartbeat_seconds),
-        media_type="text/event-stream",
-        headers=_STREAM_HEADERS,
-        background=BackgroundTask(cancel),
-    )
-
-
-async def _advance(reply: EventStream, writer: Writer, timeout_seconds: float | None) -> None:
+async def _advance(reply: "EventStream", writer: Writer, timeout_seconds: float | None) -> None:
     for event in await reply.next_events(timeout_seconds):
         writer.write(event)
     if writer.result is not None:
@@ -67,10 +100,9 @@ async def _advance(reply: EventStream, writer: Writer, timeout_seconds: float | 
 
 
 async def _frames(
-    reply: EventStream, writer: Writer, heartbeat_seconds: float
+    reply: "EventStream", writer: Writer, heartbeat_seconds: float
 ) -> AsyncIterator[bytes]:
     try:
-        writer.begin()
         yield writer.take_frames()
         # Silence is counted in frames, not in events: hidden thinking sends nothing for minutes.
         due = monotonic() + heartbeat_seconds
@@ -90,7 +122,7 @@ async def _frames(
         reply.cancel()
 
 
-async def _unstreamed(http: Http, reply: EventStream, writer: Writer) -> Response[Any]:
+async def _unstreamed(http: Http, reply: "EventStream", writer: Writer) -> Response[Any]:
     async def collect() -> None:
         while writer.result is None:
             await _advance(reply, writer, None)

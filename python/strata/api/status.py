@@ -9,7 +9,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from strata import __version__
 from strata.api.access import owner_of
+from strata.api.models import Card, models_of
 from strata.api.respond import Http
+from strata.monitor.metrics import exposition
 from strata.request import Scope
 
 MEDIA_TYPES = {
@@ -45,28 +47,35 @@ async def static_file(request: Http) -> Response[bytes]:
 
 @get("/strata/requests")
 async def recent_requests(request: Http) -> Response[dict[str, Any]]:
-    service = request.app.state.service
+    models = models_of(request)
     scope = Scope(owner_of(request), request.query_params.get("cache_salt", ""))
-    store = service.engine.stats().store
+    cards, store = models.cards(), models.cache()
+    first = cards[0] if cards else Card(id="")
+    rows = [row for monitor, _ in models.watched() for row in monitor.requests(scope)]
     body = {
         "version": __version__,
-        "model": service.model_name,
-        "context_tokens": service.context_tokens,
+        "model": first.id,
+        "context_tokens": first.context_tokens,
+        "models": cards,
+        "can_load": models.can_load,
         "cache": {
             "ram_bytes": store.ram_bytes,
             "ram_budget_bytes": store.ram_budget_bytes,
             "disk_bytes": store.disk_bytes,
             "disk_budget_bytes": store.disk_budget_bytes,
         },
-        "requests": service.monitor.requests(scope),
+        "requests": sorted(rows, key=lambda row: row.created, reverse=True),
     }
     return Response(body, headers={"Cache-Control": "no-store"})
 
 
 @get("/metrics")
 async def metrics(request: Http) -> Response[bytes]:
-    service = request.app.state.service
-    text = service.monitor.metrics.exposition(service.engine.stats())
+    models, name = models_of(request), request.query_params.get("model")
+    sources = [(monitor.model, monitor.metrics, stats) for monitor, stats in models.watched()]
+    if name:
+        sources = [source for source in sources if source[0] == models.card(name).id]
+    text = exposition(sources, models.cache(), labelled=models.can_load)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

@@ -1,22 +1,29 @@
 """What a protocol supplies to answer a request."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from strata.api.failures import Failure
 from strata.api.fields import CommonFields
 from strata.events import CallEnd, CallStart, Delta, Event, Finished, TokenLogprobs
-from strata.service import EventStream
 
 Json = dict[str, Any]
+
+
+class Reply(Protocol):
+    """What is known of one before its first event."""
+
+    id: str
+    model_name: str
+    may_think: bool
 
 
 class Writer(ABC):
     """Turns one reply's events into stream frames, and adds them up to the unstreamed reply."""
 
-    def __init__(self, fields: CommonFields, reply: EventStream) -> None:
+    def __init__(self, fields: CommonFields, reply: Reply) -> None:
         self.turn_id = reply.id
         # Echoed as asked for: Claude Code drops all thinking that another model seems to have made.
         self.model = fields.model or reply.model_name

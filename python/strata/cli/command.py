@@ -4,7 +4,8 @@ import logging
 import os
 import re
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 import click
@@ -16,7 +17,7 @@ from strata.cli.flags import DEFAULTS, GROUPS
 from strata.cli.values import INT32_MAX, sequence_breakers
 from strata.errors import StartupError
 from strata.request import Sampling
-from strata.settings import HEAD_TOKENS, Rope, Settings
+from strata.settings import HEAD_TOKENS, Rope, Routing, Settings
 
 log = logging.getLogger(__name__)
 
@@ -38,22 +39,23 @@ _SECOND_SPELLINGS = {
     "mmproj_auto": "mmproj",
     "reranking": "pooling",
 }
-_NOTES = "strata.notes"
+# In a context's `meta`: lines for the log, and the typed parameters before they were folded.
+NOTES, TYPED = "strata.notes", "strata.typed"
 _FLAGS = [flag for group in GROUPS.values() for flag in group]
 
 
 class ModelCommand(click.Command):
+    """A context's `obj` may be another's `TYPED`, which then beats the words."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if ctx.resilient_parsing:
             return super().parse_args(ctx, args)
-        options = {
-            name: param
-            for param in self.get_params(ctx)
-            if isinstance(param, click.Option)
-            for name in (*param.opts, *param.secondary_opts)
-        }
-        words, ctx.meta[_NOTES] = own_words(args, options)
+        words, ctx.meta[NOTES] = own_words(args, options_of(self, ctx))
         rest = super().parse_args(ctx, words)
+        for name, value in (ctx.obj or {}).items():
+            ctx.params[name] = value
+            ctx.set_parameter_source(name, ParameterSource.COMMANDLINE)
+        ctx.meta[TYPED] = {key: value for key, value in ctx.params.items() if _is_typed(ctx, key)}
         _fold(ctx)
         return rest
 
@@ -68,17 +70,31 @@ class ModelCommand(click.Command):
                 formatter.write_dl([record for record in records if record], col_max=34)
 
 
+def options_of(command: click.Command, ctx: click.Context) -> dict[str, click.Option]:
+    """By each of their names."""
+    return {
+        name: param
+        for param in command.get_params(ctx)
+        if isinstance(param, click.Option)
+        for name in (*param.opts, *param.secondary_opts)
+    }
+
+
 def model_command(function: Callable[..., None]) -> click.Command:
     """`function` gets the fields of `Settings`, with the model still as the user named it."""
     return click.command(
         cls=ModelCommand,
-        params=[click.Argument(["model"], required=False, envvar="STRATA_MODEL"), *_FLAGS],
+        params=[
+            click.Argument(["model"], required=False, envvar="STRATA_MODEL"),
+            click.Argument(["more_models"], nargs=-1, metavar="[MODEL]..."),
+            *_FLAGS,
+        ],
         epilog="A flag also has a variable: --ctx-size is STRATA_CTX_SIZE.",
     )(click.version_option(__version__, message="strata %(version)s")(function))
 
 
 def log_notes() -> None:
-    for note in click.get_current_context().meta.get(_NOTES, ()):
+    for note in click.get_current_context().meta.get(NOTES, ()):
         log.info("%s", note)
 
 
@@ -100,6 +116,17 @@ def settings_from(model: str | None, **options: Any) -> Settings:
     options["mmproj"] = options["mmproj"] or found.projector
     options["alias"] = options.get("alias") or found.name
     return Settings(model=found.path, **options)
+
+
+def as_found(settings: Settings) -> dict[str, Any]:
+    """The options with which a later start serves the same files."""
+    found = {name: getattr(settings, name) for name in ("alias", "mmproj", "spec_draft_model")}
+    return found | {"model": str(settings.model)}
+
+
+def server_settings(options: dict[str, Any]) -> Settings:
+    """The router's, which has no model of its own."""
+    return replace(Settings(**options | _variables()), model=Path())
 
 
 def _fold(ctx: click.Context) -> None:
@@ -137,7 +164,8 @@ def _fold(ctx: click.Context) -> None:
         given["n_cpu_moe"] = INT32_MAX
     if scale := given.pop("rope_scale"):
         given["rope_freq_scale"] = 1 / scale
-    given["rope"] = Rope(**{field.name: given.pop(field.name) for field in fields(Rope)})
+    for name, group in (("rope", Rope), ("routing", Routing)):
+        given[name] = group(**{field.name: given.pop(field.name) for field in fields(group)})
     breakers = "dry_sequence_breakers"
     given[breakers] = sequence_breakers(given[breakers], given.pop("escape"))
     sampling = [name for name in Sampling.__struct_fields__ if name in given]
@@ -145,9 +173,7 @@ def _fold(ctx: click.Context) -> None:
     given["load_mode"] = _load_mode(given["load_mode"], given.pop("mmap"), given.pop("mlock"))
     given["spec_type"] = _spec_type(ctx, given["spec_type"])
     if (given["ubatch_size"] or 0) > (given["batch_size"] or INT32_MAX):
-        ctx.meta[_NOTES].append(
-            f"--ubatch-size is cut to the --batch-size of {given['batch_size']}"
-        )
+        ctx.meta[NOTES].append(f"--ubatch-size is cut to the --batch-size of {given['batch_size']}")
 
 
 def _is_typed(ctx: click.Context, name: str) -> bool:
@@ -192,7 +218,7 @@ def _spec_type(ctx: click.Context, listed: str) -> str:
         raise click.BadParameter(
             f"{listed!r} is not one of 'auto', 'none', 'draft-mtp'.", ctx, None, "'--spec-type'"
         )
-    ctx.meta[_NOTES].append(f"--spec-type {listed} is taken as auto: Strata chooses its own source")
+    ctx.meta[NOTES].append(f"--spec-type {listed} is taken as auto: Strata chooses its own source")
     return "auto"
 
 

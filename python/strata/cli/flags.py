@@ -14,10 +14,12 @@ from click import Choice, IntRange
 from strata.cli import values
 from strata.cli.keys import keys_in_files
 from strata.cli.values import FILE, Count, Real, Switch, listed
-from strata.settings import Settings
+from strata.settings import Routing, Settings
 from strata.system.header import POOLINGS
 
-DEFAULTS = {f.name: f.default for f in fields(Settings) if f.default is not MISSING}
+DEFAULTS = {
+    f.name: f.default for f in (*fields(Settings), *fields(Routing)) if f.default is not MISSING
+}
 KV_TYPES = Choice(
     ["f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
 )
@@ -144,6 +146,30 @@ _SERVER = (
     ),
     _number("--max-queue", "Requests that may wait for their turn.", Count(1)),
     _flag("--explain-text", "Quote conversation text when explaining a miss.", is_flag=True),
+)
+
+_SEVERAL = (
+    _flag(
+        "--models-dir",
+        "Serve each GGUF file in this folder, and each subfolder that has one.",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+    ),
+    _flag("--models-preset", "An INI file of models and their flags.", type=FILE),
+    _number("--models-max", "The most that are loaded at once; 0 for any number.", Count(0)),
+    _number(
+        "--models-memory-margin",
+        "MiB that models side by side must leave free, on each GPU and in RAM.",
+        Count(0, MAX_MIB),
+    ),
+    _flag("--models-autoload/--no-models-autoload", "Load a model when a request names it."),
+    _flag("--models-default", "The model for an unknown name.", metavar="NAME", shown="none"),
+    _number(
+        "--sleep-idle-seconds",
+        "Unload a model that has been idle for so long. A request wakes it.",
+        Real(-1),
+        callback=lambda _ctx, _param, seconds: seconds if (seconds or 0) > 0 else None,
+        shown="never",
+    ),
 )
 
 _MODEL = (
@@ -334,6 +360,12 @@ _TEMPLATE = (
         metavar="JSON",
         callback=values.json_object,
     ),
+    _flag(
+        "--chat-template",
+        "A Jinja template's text, or chatml, in place of the model's.",
+        metavar="TEXT",
+        callback=values.chat_template,
+    ),
     _flag("--chat-template-file", "A Jinja template to use in place of the model's.", type=FILE),
     _flag("--spm-infill", "On /infill, put the suffix before the prefix.", is_flag=True),
     _flag(
@@ -401,6 +433,7 @@ GROUPS = {
     "Common": _COMMON,
     "Server": _SERVER,
     "Model": _MODEL,
+    "Several models": _SEVERAL,
     "Embeddings and reranking": _POOLING,
     "Devices and memory": _DEVICES,
     "Speed": _SPEED,

@@ -24,7 +24,7 @@ REFUSED = {
         --logit-bias --grammar* --json-schema* --reverse-prompt""",
     "Strata always renders a Jinja template and parses the reply; see --chat-template-file, "
     "or send a raw prompt to /v1/completions": """
-        --no-jinja --chat-template --skip-chat-parsing --special --no-prefill-assistant""",
+        --no-jinja --skip-chat-parsing --special --no-prefill-assistant""",
     """use the template's switch: --chat-template-kwargs '{"preserve_thinking":false}'""": """
         --no-reasoning-preserve""",
     "an origin of --cors may use every method and header": "--cors-methods --cors-headers",
@@ -34,7 +34,6 @@ REFUSED = {
         --override-kv --control-vector* --lora-init-without-apply --ple --shard""",
     "name a GGUF file, or a repository on Hugging Face": """
         --*-url --docker-repo --embd-gemma-* --fim-* --gpt-oss-* --vision-gemma-*""",
-    "Strata serves one model": "--models-dir --models-preset --models-m*",
     "Strata has no speech": "--tts-*",
     "Strata runs no tools, and opens no file or address that a request names": """
         --tools* --allow-unauthenticated-tools --mcp-* --agent --ui-mcp-* --media-*""",
@@ -49,7 +48,7 @@ NOTED = {
         --jinja --metrics --cont-batching --cache-prompt --prefill-assistant --warmup
         --reasoning-preserve --no-skip-chat-parsing --op-offload""",
     "Strata has no such feature": """
-        --no-context-shift --keep --adaptive-decay --no-ui-mcp-proxy --no-agent --*models-autoload
+        --no-context-shift --keep --adaptive-decay --no-ui-mcp-proxy --no-agent
         --no-perf --*-slots --slots --props --video-*""",
     "Strata's cache needs no tuning for reuse, and all requests share one context": """
         --cache-reuse --swa-full --*kv-unified --ctx-checkpoints --checkpoint-min-step --slot-*
@@ -64,8 +63,7 @@ NOTED = {
         --*direct-io""",
     "Strata logs to standard error, and -v adds all of llama.cpp's log": "--log-* --no-log-*",
     "Strata's HTTP server needs no tuning": """
-        --timeout --sse-ping-interval --threads-http --reuse-port --*cors-credentials --tags
-        --sleep-idle-seconds""",
+        --timeout --sse-ping-interval --threads-http --reuse-port --*cors-credentials --tags""",
     "Strata encodes one image at a time, on the model's first GPU": "--mmproj-device --mtmd-*",
 }
 # The values with which a refused flag asks for what Strata does anyway.
@@ -105,7 +103,10 @@ class ForeignFlag:
 
 @cache
 def foreign_flags() -> dict[str, ForeignFlag]:
-    """By each of their names. The file has a line for each: its number of values, and its names."""
+    """By each of their names. The file has a line for each: its number of values, and its names.
+
+    Those include its variable's, which a preset may use.
+    """
     flags: dict[str, ForeignFlag] = {}
     for line in files("strata.cli").joinpath("llama_server.txt").read_text("utf-8").splitlines():
         if not line.startswith("#"):

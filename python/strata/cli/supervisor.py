@@ -2,11 +2,9 @@
 model's process, which llama.cpp or a GPU's driver may end at any time."""
 
 import logging
-import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +15,7 @@ from typing import Any
 
 from strata.errors import StartupError
 from strata.store.folders import FolderLock
+from strata.system.children import fate, start_child
 from strata.system.signals import STOP_SIGNALS, on_stop_signals
 from strata.system.stamps import Stamp, stamp_of
 
@@ -26,10 +25,6 @@ MAX_CRASHES = 5
 CRASH_WINDOW_SECONDS = 300
 # A file that has not changed for this long is taken to be whole.
 SETTLE_SECONDS = 1.0
-_HINTS = {
-    "SIGKILL": ", as when the system runs out of memory",
-    "SIGILL": ": llama.cpp may have been built for another processor",
-}
 
 
 @dataclass(frozen=True)
@@ -64,7 +59,7 @@ class Supervisor:
             is_reported = status == 1 and self._loaded is None
             if is_reported or (status == 0 and self._is_stopping):
                 return status
-            death = f"the model's process {_fate(status)}"
+            death = f"the model's process {fate(status)}"
             if self._is_stopping or self._loaded is None:
                 raise StartupError(death)
             if self._wait_for_changed_files(self._loaded.stamps):
@@ -100,13 +95,11 @@ class Supervisor:
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         ours, theirs = Pipe()
         try:
-            handed = theirs.fileno(), self._listener.fileno(), *self._folder_descriptor()
+            folder = self._folder.descriptors() if self._folder else []
+            handed = theirs.fileno(), self._listener.fileno(), *folder
             if self._is_stopping:
                 return 0
-            command = [sys.executable, "-P", "-m", "strata.cli.worker", *map(str, handed)]
-            # Or llama.cpp attaches a debugger to itself when it aborts, which can take minutes.
-            environment = {"GGML_NO_BACKTRACE": "1", **os.environ}
-            self._child = child = subprocess.Popen(command, pass_fds=handed, env=environment)
+            self._child = child = start_child("strata.cli.worker", handed)
             # The mask is this thread's alone, so a signal may have been taken by another.
             if self._is_stopping:
                 child.terminate()
@@ -126,17 +119,6 @@ class Supervisor:
             return self._loaded.options
         return {}
 
-    def _folder_descriptor(self) -> list[int]:
-        """The folder may have been deleted since it was locked."""
-        if self._folder is None:
-            return []
-        try:
-            self._folder.renew()
-        except OSError:
-            # The model's process will try too, and say what is wrong.
-            return []
-        return [self._folder.fileno()]
-
     def _stop(self, number: int, _frame: FrameType | None) -> None:
         if self._is_stopping and number != signal.SIGHUP:
             if self._child:
@@ -155,12 +137,3 @@ def _renew(stamps: dict[Path, Stamp | None]) -> list[Path]:
     changed = [path for path in now if now[path] != stamps[path]]
     stamps.update(now)
     return changed
-
-
-def _fate(status: int) -> str:
-    if status == 0:
-        return "was ended by SIGTERM or a like signal, as when memory runs low"
-    if status > 0:
-        return f"ended with status {status}"
-    name = signal.Signals(-status).name if -status in list(signal.Signals) else f"signal {-status}"
-    return f"was ended by {name}{_HINTS.get(name, '')}"

@@ -21,6 +21,10 @@ _SYNONYMS = {
 }
 _ESCAPE = re.compile(r"""\\([nrt'"\\]|x[0-7][0-9a-fA-F])""")
 _MOST_BREAKERS = 32
+_CHATML = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 Callback = Callable[[click.Context, click.Parameter, Any], Any]
 
@@ -129,3 +133,11 @@ def known_dialect(ctx: click.Context, param: click.Parameter, name: str | None) 
     from strata.dialects import DIALECTS
 
     return Choice[str](sorted(DIALECTS)).convert(name, param, ctx)
+
+
+def chat_template(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+    if text == "chatml":
+        return _CHATML
+    if text and "{" not in text:
+        raise click.BadParameter("give Jinja or chatml; llama.cpp's other names need a file")
+    return unicode_text(ctx, param, text)

@@ -1,6 +1,7 @@
 """The model's process: `python -m strata.cli.worker PIPE LISTENER [FOLDER]`, by descriptor."""
 
 import faulthandler
+import logging
 import os
 import signal
 import socket
@@ -12,16 +13,15 @@ from multiprocessing.connection import Connection
 from types import FrameType
 from typing import Any
 
-from strata.cli.command import settings_from
+from strata.cli.command import as_found, settings_from
 from strata.cli.supervisor import Loaded
 from strata.errors import StrataError
-from strata.monitor import configure_logging
+from strata.monitor import Monitor, configure_logging
 from strata.store.folders import FolderLock
+from strata.system.children import prepare_to_serve
 from strata.system.signals import STOP_SIGNALS, on_stop_signals
 
-# A busy thread keeps the GIL for this long while the engine waits. The default is a GPU's pass.
-_SWITCH_SECONDS = 0.0002
-_OPEN_FILES = 4096
+log = logging.getLogger("strata")
 
 
 def _abandon(_number: int, _frame: FrameType | None) -> None:
@@ -38,21 +38,10 @@ def _end_with(outer: Connection) -> None:
     os._exit(1)
 
 
-def _allow_more_open_files() -> None:
-    """macOS starts a process with 256, which a full queue's connections would exceed."""
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _OPEN_FILES:
-        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
 def main(pipe: int, listener: int, folder: int | None = None) -> None:
     for descriptor in filter(None, (pipe, listener, folder)):
         os.set_inheritable(descriptor, False)
     faulthandler.enable(all_threads=False)
-    _allow_more_open_files()
     outer = Connection(pipe)
     options = outer.recv()
     threading.Thread(None, _end_with, "strata-lifeline", (outer,), daemon=True).start()
@@ -69,15 +58,17 @@ def serve_here(
     folder: FolderLock | None,
     loaded: Callable[[Loaded], None] = lambda _: None,
 ) -> None:
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    prepare_to_serve()
     # First, since llama.cpp looks for devices as it is imported.
     configure_logging(verbose=options["verbose"])
-    from strata.api.server import run
+    from strata.api.server import loaded_server
 
     settings = settings_from(**options)
-    found = {name: getattr(settings, name) for name in ("alias", "mmproj", "spec_draft_model")}
-    found["model"] = str(settings.model)
-    run(settings, listener, folder, lambda stamps: loaded(Loaded(found, stamps)))
+    with loaded_server(settings, Monitor(model=settings.alias), folder, listener) as server:
+        loaded(Loaded(as_found(settings), server.model_files.stamps))
+        if not server.should_exit:
+            server.run()
+    log.info("stopped")
 
 
 if __name__ == "__main__":

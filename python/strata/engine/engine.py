@@ -2,10 +2,14 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
 
 from strata.engine.drafts.planner import DraftPlanner
-from strata.engine.inbox import Deletion, Inbox
+from strata.engine.inbox import Errand, Inbox
 from strata.engine.job import Job
 from strata.engine.passes import Passes
 from strata.engine.scheduler import Scheduler
@@ -14,13 +18,14 @@ from strata.engine.setup.sizing import sized
 from strata.engine.setup.startup import open_memory, reuses_state, state_fingerprint
 from strata.engine.state.cache import StateCache
 from strata.engine.state.sequences import LiveSequences
-from strata.errors import SHUTTING_DOWN, EngineError, OverloadedError
+from strata.errors import SHUTTING_DOWN, EngineError, OverloadedError, StrataError
 from strata.images.ids import Slices
+from strata.llama.devices import HOST
 from strata.llama.model import Model
 from strata.llama.usage import mapped_bytes
 from strata.monitor.stats import EngineStats
-from strata.settings import Settings
-from strata.store import StateStore
+from strata.settings import MIB, Settings
+from strata.store import Budgets, StateStore
 from strata.system import machine
 from strata.tokens import Tokens
 
@@ -30,7 +35,7 @@ IDLE_SECONDS = 5.0
 
 
 class Engine:
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: Settings, shared: Budgets | None = None) -> None:
         self._context_tokens = model.context_tokens
         # OpenMP keeps a team for each living thread that has decoded. With more such threads than
         # cores it stops spinning at barriers, which slows every batch. So this one must end.
@@ -43,13 +48,18 @@ class Engine:
             memory.close()
             raise
         free_bytes = machine.free_bytes()
+        # Weights that are mapped from their file mostly still count as free.
+        unseen_bytes = settings.unseen_bytes.get(HOST, 0)
         if "mlock" not in settings.load_mode:
-            # Weights that are mapped from their file mostly still count as free.
-            free_bytes = max(free_bytes - mapped_bytes(model.weights.log_lines), free_bytes // 4)
+            unseen_bytes += mapped_bytes(model.weights.log_lines)
+        free_bytes = max(free_bytes - unseen_bytes, free_bytes // 4)
+        if shared:
+            free_bytes += shared.usage().ram_bytes
         settings = sized(settings, free_bytes, memory.checkpoint_bytes, model.context_tokens)
         self.settings = settings
         fingerprint = state_fingerprint(model, memory, settings)
-        self._store = StateStore(memory.layout, fingerprint, settings)
+        offer_bytes = max((settings.cache_ram_mib or 0) * MIB, free_bytes // 2)
+        self._store = StateStore(memory.layout, fingerprint, settings, shared, offer_bytes)
         reuses = reuses_state(settings)
         self._live = live = LiveSequences(memory, model.context_tokens, may_move=reuses)
         cache = StateCache(memory, live, self._store, enabled=reuses)
@@ -62,6 +72,8 @@ class Engine:
         self.has_died = False
         self._thread = threading.Thread(target=self._run, name="strata-engine", daemon=True)
         self._thread.start()
+        if shared:
+            threading.Thread(None, self._give_way, "strata-budgets", (shared,), daemon=True).start()
 
     def submit(self, job: Job) -> None:
         job.enter(self._context_tokens)
@@ -83,13 +95,15 @@ class Engine:
         """
         if keep_tokens >= len(tokens):
             return
-        deletion = Deletion(scope, tokens[: Slices(tokens).edge_before(keep_tokens) + 1])
-        self._inbox.put(deletion)
-        deletion.done.result()
+        self._do(lambda: self._drop(scope, tokens[: Slices(tokens).edge_before(keep_tokens) + 1]))
         try:
             self._store.purge(scope)
         except OSError as error:
             raise EngineError(f"cached state could not be deleted: {error.strerror}") from error
+
+    def forget_scope(self, scope: bytes) -> None:
+        """The same for all of the scope, when another model has deleted a turn."""
+        self._do(lambda: self._drop(scope, np.empty(0, np.int32)))
 
     def wait_idle(self) -> None:
         """Block until no job is queued or running, and the last one's state is saved."""
@@ -157,16 +171,29 @@ class Engine:
             if isinstance(order, Job):
                 self._scheduler.add(order)
             else:
-                self._delete(order)
+                self._run_errand(order)
 
-    def _delete(self, deletion: Deletion) -> None:
+    def _do(self, work: Callable[[], None]) -> None:
+        self._inbox.put(errand := Errand(work))
+        errand.done.result()
+
+    def _run_errand(self, errand: Errand) -> None:
         try:
-            self._scheduler.forget(deletion.scope, deletion.tokens)
-            self._planner.forget(deletion.scope)
+            errand.work()
         except BaseException as error:
-            deletion.done.set_exception(EngineError(f"the engine failed: {error!r}"))
+            errand.done.set_exception(EngineError(f"the engine failed: {error!r}"))
             raise
-        deletion.done.set_result(None)
+        errand.done.set_result(None)
+
+    def _drop(self, scope: bytes, tokens: Tokens) -> None:
+        self._scheduler.forget(scope, tokens)
+        self._planner.forget(scope)
+
+    def _give_way(self, shared: Budgets) -> None:
+        # This ends with the engine, or with the router.
+        with suppress(StrataError, EOFError, OSError):
+            while shared.wait_until_due(self.settings.alias):
+                self._do(self._store.give_way)
 
     def _abandon(self) -> None:
         """Tell everyone to try again. Neither the scheduler nor llama.cpp can be trusted now."""

@@ -9,17 +9,15 @@ from dataclasses import dataclass, field
 
 from strata.engine.job import Job
 from strata.errors import SHUTTING_DOWN, TOO_MANY_WAITING, OverloadedError, StrataError
-from strata.tokens import Tokens
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Deletion:
-    """An order to drop every path of the scope that begins with `tokens`."""
+class Errand:
+    """Work on the state that only the engine's thread may do, between two batches."""
 
-    scope: bytes
-    tokens: Tokens
+    work: Callable[[], None]
     done: Future[None] = field(default_factory=Future)
 
 
@@ -29,12 +27,12 @@ class Inbox:
         # Guards changes to the four fields below. Never held while a driver is called, which may
         # submit a job. Only the engine's thread takes orders out, and needs no lock for that.
         self._changed = threading.Condition()
-        self.orders: deque[Job | Deletion] = deque()
+        self.orders: deque[Job | Errand] = deque()
         self.requests = 0
         self.is_closed = False
         self._is_idle = True
 
-    def put(self, order: Job | Deletion) -> None:
+    def put(self, order: Job | Errand) -> None:
         with self._changed:
             if self.is_closed:
                 raise OverloadedError(SHUTTING_DOWN)

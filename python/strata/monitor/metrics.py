@@ -1,6 +1,6 @@
 """Prometheus metrics. No label is chosen by a client or names one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from strata.events import Finished
-from strata.monitor.stats import EngineStats
+from strata.monitor.stats import CacheUsage, EngineStats
 
 # From a warm tool round on a GPU to a cold prefill of a full context on a CPU.
 SECONDS_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
@@ -16,7 +16,7 @@ SECONDS_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = CollectorRegistry()
+        self.registry = CollectorRegistry()
         self._requests = self._counter("requests", "Requests that ended", "route", "outcome")
         self.refused = self._counter("refused_requests", "Requests never queued", "cause")
         self.dropped = self._counter("dropped_connections", "Connections cut off", "cause")
@@ -55,38 +55,57 @@ class Metrics:
         self._requests.labels(route, outcome).inc()
         self._prefilled.inc(prefilled_tokens)
 
-    def exposition(self, stats: EngineStats) -> bytes:
-        """Everything, in Prometheus's text format."""
-        return generate_latest(self._registry) + generate_latest(_EngineCollector(stats))
-
     def _counter(self, name: str, help: str, *labels: str) -> Counter:
-        return Counter(name, help, labels, namespace="strata", registry=self._registry)
+        return Counter(name, help, labels, namespace="strata", registry=self.registry)
 
     def _histogram(self, name: str, help: str) -> Histogram:
         return Histogram(
-            name, help, namespace="strata", registry=self._registry, buckets=SECONDS_BUCKETS
+            name, help, namespace="strata", registry=self.registry, buckets=SECONDS_BUCKETS
         )
 
 
-@dataclass(frozen=True)
-class _EngineCollector(Collector):
-    stats: EngineStats
+def exposition(
+    sources: Iterable[tuple[str, Metrics, EngineStats | None]], cache: CacheUsage, *, labelled: bool
+) -> bytes:
+    """Everything, in Prometheus's text format. A source is a model, with stats if it is loaded."""
+    budgets = cache.ram_budget_bytes, cache.disk_budget_bytes
+    loaded = GaugeMetricFamily("strata_model_loaded", "1 while it is loaded", labels=["model"])
+    shared = (
+        loaded,
+        _by_tier("cache_bytes", "Cached state", cache.ram_bytes, cache.disk_bytes),
+        _by_tier("cache_budget_bytes", "Room for cached state", *budgets),
+    )
+    families = {family.name: family for family in shared}
+    for model, metrics, stats in sources:
+        if model:
+            loaded.add_metric([model], stats is not None)
+        label = {"model": model} if labelled else {}
+        for own in (*metrics.registry.collect(), *(_of_engine(stats) if stats else ())):
+            family = families.setdefault(own.name, Metric(own.name, own.documentation, own.type))
+            family.samples += (one._replace(labels=label | one.labels) for one in own.samples)
+    return generate_latest(_Collected(families.values()))
 
-    def collect(self) -> Iterator[Metric]:
-        stats, store = self.stats, self.stats.store
-        yield _gauge("queued_requests", "Requests waiting", stats.queued)
-        yield _gauge("running_requests", "Requests running", stats.running)
-        yield _by_tier("cache_bytes", "Cached state", store.ram_bytes, store.disk_bytes)
-        budgets = store.ram_budget_bytes, store.disk_budget_bytes
-        yield _by_tier("cache_budget_bytes", "Room for cached state", *budgets)
-        yield _gauge("cache_layers", "Segments held", store.segments)
-        yield _gauge("cache_checkpoints", "Checkpoints held", store.checkpoints)
-        yield _total("cache_evictions", "Segments and checkpoints evicted", store.evictions)
-        yield _total("cache_written_bytes", "State written to disk", store.written_bytes)
-        yield _total("passes", "Passes of the model", stats.passes)
-        yield _total("passes_reused", "Passes that reused llama.cpp's graph", stats.reused_passes)
-        yield _total("decode_passes", "Decode passes", stats.decode_passes)
-        yield _total("between_passes_seconds", "Time between decode passes", stats.own_seconds)
+
+@dataclass(frozen=True)
+class _Collected(Collector):
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+def _of_engine(stats: EngineStats) -> Iterator[Metric]:
+    store = stats.store
+    yield _gauge("queued_requests", "Requests waiting", stats.queued)
+    yield _gauge("running_requests", "Requests running", stats.running)
+    yield _gauge("cache_layers", "Segments held", store.segments)
+    yield _gauge("cache_checkpoints", "Checkpoints held", store.checkpoints)
+    yield _total("cache_evictions", "Segments and checkpoints evicted", store.evictions)
+    yield _total("cache_written_bytes", "State written to disk", store.written_bytes)
+    yield _total("passes", "Passes of the model", stats.passes)
+    yield _total("passes_reused", "Passes that reused llama.cpp's graph", stats.reused_passes)
+    yield _total("decode_passes", "Decode passes", stats.decode_passes)
+    yield _total("between_passes_seconds", "Time between decode passes", stats.own_seconds)
 
 
 def _gauge(name: str, help: str, value: float) -> Metric:

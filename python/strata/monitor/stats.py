@@ -4,11 +4,17 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class StoreStats:
+class CacheUsage:
+    """Of all models together."""
+
     ram_bytes: int
     ram_budget_bytes: int
     disk_bytes: int
     disk_budget_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class StoreStats(CacheUsage):
     written_bytes: int
     segments: int
     checkpoints: int

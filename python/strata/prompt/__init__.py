@@ -7,7 +7,7 @@ May import: template and all below it, but never the engine or llama.
 from strata.prompt.answer import answer_note
 from strata.prompt.assembly import PromptInputs
 from strata.prompt.builder import Prompt, PromptBuilder
-from strata.prompt.frontier import Frontier, new_turn_id
+from strata.prompt.frontier import Frontier
 
 __all__ = [
     "Frontier",
@@ -15,5 +15,4 @@ __all__ = [
     "PromptBuilder",
     "PromptInputs",
     "answer_note",
-    "new_turn_id",
 ]

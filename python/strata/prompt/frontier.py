@@ -1,7 +1,5 @@
 """The record of one generated turn, and whether a client's copy is still that turn."""
 
-import secrets
-import string
 from collections.abc import Mapping
 from datetime import date
 from hashlib import blake2b
@@ -15,8 +13,6 @@ from strata.prompt.arguments import canonical, same_arguments
 from strata.request import Message, Tool, ToolCall
 from strata.template.arguments import parse_arguments
 from strata.template.format import ThinkingState
-
-_ID_ALPHABET = string.ascii_letters + string.digits
 
 
 class Payload(Struct, frozen=True, gc=False):
@@ -102,10 +98,6 @@ class Frontier(Struct, frozen=True, gc=False):
                 return False
             rest = rest[len(text) :]
         return not rest.strip()
-
-
-def new_turn_id() -> str:
-    return "".join(secrets.choice(_ID_ALPHABET) for _ in range(16))
 
 
 def read_ahead_id(turn_id: str) -> str:

@@ -6,7 +6,7 @@ May import: prompt and all below it.
 
 from strata.service.kinds import AnyService, open_service
 from strata.service.pooling import PoolingService
-from strata.service.service import Service
+from strata.service.service import Service, SharedCache
 from strata.service.stream import EventStream
 
-__all__ = ["AnyService", "EventStream", "PoolingService", "Service", "open_service"]
+__all__ = ["AnyService", "EventStream", "PoolingService", "Service", "SharedCache", "open_service"]

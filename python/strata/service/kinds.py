@@ -2,7 +2,7 @@
 
 from strata.monitor import Monitor
 from strata.service.pooling import PoolingService
-from strata.service.service import Service
+from strata.service.service import Service, SharedCache
 from strata.settings import Settings
 from strata.store.folders import FolderLock
 from strata.system.header import purpose_of
@@ -11,9 +11,9 @@ AnyService = Service | PoolingService
 
 
 def open_service(
-    settings: Settings, monitor: Monitor, folder: FolderLock | None = None
+    settings: Settings, monitor: Monitor, cache: FolderLock | SharedCache | None = None
 ) -> AnyService:
     purpose = purpose_of(settings.model, settings.embeddings, settings.pooling)
     if purpose.kind == "chat":
-        return Service(settings, monitor, folder)
+        return Service(settings, monitor, cache)
     return PoolingService(settings, monitor, purpose)

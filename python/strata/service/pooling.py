@@ -16,9 +16,9 @@ from strata.events import Finished, Report, Timings
 from strata.llama import Model
 from strata.llama.batch import Hidden
 from strata.llama.files import tensor_sizes
+from strata.llama.usage import usage_by_device
 from strata.monitor import Monitor
-from strata.prompt import new_turn_id
-from strata.request import Omission, Scope
+from strata.request import Omission, Scope, new_turn_id
 from strata.service.pairs import PairFormat
 from strata.service.preparer import Preparer
 from strata.settings import Settings
@@ -44,6 +44,7 @@ class PoolingRequest(Struct, frozen=True):
     # What a reranker compares each of them with.
     query: str = ""
     omitted: tuple[Omission, ...] = ()
+    client: str = ""
 
 
 class PoolingService:
@@ -63,6 +64,8 @@ class PoolingService:
             self._pairs = self._pair_format() if self.kind == "reranking" else None
             self.engine = PoolingEngine(self.model, settings, self.pooling)
             opened.callback(self.engine.close)
+            lines = self.model.weights.log_lines + self.engine.context.log_lines
+            self.device_usage = usage_by_device(lines, self.model.weights.gpus)
             preparer = Preparer(lambda: settings.parallel + settings.max_queue - self._active)
             opened.callback(preparer.close)
             self.aside, self.close = preparer.run, opened.pop_all().close
@@ -79,7 +82,7 @@ class PoolingService:
         """For each input one row, or without pooling one for each token."""
         id, total, monitor = new_turn_id(), sum(map(len, inputs)), self.monitor
         report = Report("raw", total, 0, total, 0, 0, (), omitted=request.omitted)
-        monitor.queued(id, request.scope, request.route, total)
+        monitor.queued(id, request.scope, request.route, total, client=request.client)
         monitor.started(id, report)
         started_at, done, rows = time.perf_counter(), 0, []
         self._active += 1

@@ -5,17 +5,17 @@ import logging
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import TypeVar, TypeVarTuple
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from strata.decoding import DecoderFactory
 from strata.engine import Engine, Job, fitted
-from strata.engine.setup.summary import advice, device_summary
+from strata.engine.setup.summary import advice, device_summary, device_usage
 from strata.engine.vision.cache import ImageCache, RequestImages
 from strata.errors import ContextOverflowError, InvalidRequestError, StrataError
 from strata.llama import Model
 from strata.monitor import Monitor
-from strata.prompt import Prompt, PromptBuilder, PromptInputs, answer_note, new_turn_id
-from strata.request import Conversation, RawPrompt, Request, Scope
+from strata.prompt import Prompt, PromptBuilder, PromptInputs, answer_note
+from strata.request import Conversation, RawPrompt, Request, Scope, new_turn_id
 from strata.service.defaults import with_defaults
 from strata.service.eraser import Eraser
 from strata.service.escaped_text import escaped_text
@@ -26,7 +26,7 @@ from strata.service.read_ahead import ReadAhead
 from strata.service.recorder import Prepared, Recorder
 from strata.service.stream import EventStream
 from strata.settings import Settings
-from strata.store import RecordStore
+from strata.store import Budgets, RecordStore
 from strata.store.folders import FolderLock
 from strata.system.header import Kind
 from strata.template import load_format
@@ -45,17 +45,28 @@ _NO_TEMPLATE = (
 _UNUSED = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 
 
+class SharedCache(NamedTuple):
+    """The router's, for all models."""
+
+    records: RecordStore
+    budgets: Budgets
+
+
 class Service:
     kind: Kind = "chat"
 
     def __init__(
-        self, settings: Settings, monitor: Monitor, folder: FolderLock | None = None
+        self, settings: Settings, monitor: Monitor, cache: FolderLock | SharedCache | None = None
     ) -> None:
+        """`cache` is otherwise the lock on its folder, if that has been taken already."""
         self.settings, self.monitor = settings, monitor
         self.model_name = settings.alias or settings.model.stem
         with ExitStack() as opened:
-            self.records = RecordStore(settings, folder)
-            opened.callback(self.records.close)
+            if isinstance(cache, SharedCache):
+                self.records, budgets = cache
+            else:
+                self.records, budgets = RecordStore(settings, cache), None
+                opened.callback(self.records.close)
             placed = fitted(settings)
             self.model = Model(placed)
             opened.callback(self.model.close)
@@ -69,13 +80,14 @@ class Service:
             if warning := chat_format.warning if self.chat_template else _NO_TEMPLATE:
                 log.warning(warning)
             records_thread = opened.enter_context(ThreadPoolExecutor(1, "strata-records"))
-            self.engine = Engine(self.model, placed)
+            self.engine = Engine(self.model, placed, budgets)
             opened.callback(self.engine.close)
             self.settings = self.engine.settings
             self._image_cache = self.engine.projector and ImageCache(
                 self.engine.projector, vocabulary, self.context_tokens
             )
             self.sees_images = self._image_cache is not None
+            self.device_usage = device_usage(self.model, self.engine.memory, self.engine.projector)
             self._log_placement(settings)
             inputs = PromptInputs(
                 vocabulary,
@@ -84,6 +96,7 @@ class Service:
                 keep_old_reasoning=settings.old_reasoning == "keep",
                 max_prompt_tokens=self.context_tokens - 1,
             )
+            self._tokenizer = chat_format.tokenizer
             self._builder = PromptBuilder(inputs, settings.frontiers)
             self._explainer = Explainer(inputs, settings.explain_text)
             self._decoders = DecoderFactory(vocabulary, chat_format.dialect, settings)
@@ -101,14 +114,19 @@ class Service:
             opened.callback(self._preparer.close)
             self._opened = opened.pop_all()
 
-    async def start(self, request: Request) -> EventStream:
+    async def start(self, request: Request, turn_id: str | None = None) -> EventStream:
         """Queue a request. Whatever is wrong with it is raised here, before any stream starts."""
         request = with_defaults(request, self.settings)
-        reply = EventStream(new_turn_id(), self.model_name, self.engine)
+        reply = EventStream(turn_id or new_turn_id(), self.model_name, self.engine)
         job, prepared = await self.aside(self._job_for, request, reply)
         reply.job = job
         self.monitor.queued(
-            reply.id, request.scope, request.route, len(job.prompt), is_one_off=not job.save_state
+            reply.id,
+            request.scope,
+            request.route,
+            len(job.prompt),
+            is_one_off=not job.save_state,
+            client=request.client,
         )
         try:
             self.engine.submit(job)
@@ -124,6 +142,12 @@ class Service:
         What is left on the disk of deleted documents goes too.
         """
         await asyncio.to_thread(self._eraser.erase, scope.key, turn_ids)
+
+    def forget_scope(self, scope: bytes) -> None:
+        """Another model has removed a turn, which this one may have read as text. It blocks."""
+        self._tokenizer.forget(scope)
+        self._read_ahead.wait_submitted()
+        self.engine.forget_scope(scope)
 
     async def count_tokens(self, request: Request) -> int:
         try:

@@ -6,6 +6,7 @@ May import: the Rust core, and monitor.
 
 from strata._core import Record
 from strata.store.records.store import RecordStore
+from strata.store.state.budgets import Budgets
 from strata.store.state.restore import Restore
 from strata.store.state.store import StateStore
 from strata.store.state.types import Blob, Body, CheckpointKind, Layout, Match, Segment
@@ -13,6 +14,7 @@ from strata.store.state.types import Blob, Body, CheckpointKind, Layout, Match, 
 __all__ = [
     "Blob",
     "Body",
+    "Budgets",
     "CheckpointKind",
     "Layout",
     "Match",

@@ -38,9 +38,14 @@ class FolderLock:
         if IS_POSIX and descriptor is None:
             self._descriptor = _locked(path)
 
-    def fileno(self) -> int:
-        assert self._descriptor is not None
-        return self._descriptor
+    def descriptors(self) -> list[int]:
+        """For a child, which holds the lock with it. The folder may have been deleted since."""
+        try:
+            self.renew()
+        except OSError:
+            # Whoever writes there will try too, and say what is wrong.
+            return []
+        return [] if self._descriptor is None else [self._descriptor]
 
     def renew(self) -> None:
         """If the folder was deleted, make it and lock it again."""

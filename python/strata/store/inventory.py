@@ -10,11 +10,11 @@ from strata.errors import StartupError
 from strata.settings import MODELS_FOLDER
 from strata.store.folders import DATABASE_FILE, STATE_FOLDER, FolderLock
 from strata.store.records.database import RowCounts, count_rows
-from strata.store.state.folder import (
+from strata.store.state.listing import (
     ListedFile,
     list_files,
     list_folders,
-    model_of,
+    names_of,
     remove_if_empty,
 )
 
@@ -24,7 +24,8 @@ class StateSummary:
     """The state of one model under one set of cache settings."""
 
     folder: str
-    model: str | None
+    # Its file's, and then any other.
+    names: list[str]
     files: int
     size_bytes: int
     written_ns: int
@@ -37,15 +38,15 @@ class RecordSummary:
     rows: RowCounts | str
 
 
-def summarize_state(cache_dir: Path) -> list[StateSummary]:
-    """Most recently written first."""
+def summarize_state(cache_dir: Path, model: str | None = None) -> list[StateSummary]:
+    """Of that model, or of all. Most recently written first."""
     by_folder = defaultdict(list)
-    for file in sorted(list_files(cache_dir / STATE_FOLDER), reverse=True):
+    for file in sorted(_state_files(cache_dir, model), reverse=True):
         by_folder[file.path.parent].append(file)
     return [
         StateSummary(
             folder.name,
-            model_of(folder),
+            names_of(folder),
             len(files),
             sum(file.size_bytes for file in files),
             files[0].modified_ns,
@@ -71,7 +72,7 @@ def summarize_records(cache_dir: Path) -> RecordSummary | None:
         return RecordSummary(size_bytes, str(error))
 
 
-def clear(cache_dir: Path, *, records: bool) -> int:
+def clear(cache_dir: Path, *, records: bool, model: str | None = None) -> int:
     """Delete Strata's own files and no others, and return the bytes freed. Raises OSError."""
     state = cache_dir / STATE_FOLDER
     with contextlib.ExitStack() as locks:
@@ -80,7 +81,7 @@ def clear(cache_dir: Path, *, records: bool) -> int:
                 locks.callback(FolderLock(folder).release)
         except BlockingIOError:
             raise StartupError(f"a Strata server is using {cache_dir}: stop it first") from None
-        state_files = [file.path for file in list_files(state)]
+        state_files = [file.path for file in _state_files(cache_dir, model)]
         freed_bytes = 0
         for path in state_files + (_database_files(cache_dir) if records else []):
             freed_bytes += path.stat().st_size
@@ -90,6 +91,20 @@ def clear(cache_dir: Path, *, records: bool) -> int:
         with contextlib.suppress(OSError):
             state.rmdir()
     return freed_bytes
+
+
+def _state_files(cache_dir: Path, model: str | None) -> list[ListedFile]:
+    root = cache_dir / STATE_FOLDER
+    if model is None:
+        return list(list_files(root))
+    # A path stands for its file, and a repository's name comes without a quantisation.
+    meant = {_bare(name) for name in (model, Path(model).name, model.rpartition(":")[0])}
+    folders = (one for one in list_folders(root) if meant.intersection(map(_bare, names_of(one))))
+    return [file for folder in folders for file in list_files(root, folder.name)]
+
+
+def _bare(name: str) -> str:
+    return name.casefold().removesuffix(".gguf")
 
 
 def _database_files(cache_dir: Path) -> list[Path]:

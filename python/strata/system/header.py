@@ -30,6 +30,7 @@ class Purpose:
     pooling: str
     # 0 if the file does not say.
     trained_tokens: int
+    architecture: str
 
 
 def purpose_of(model: Path, embeddings: bool = False, pooling: str | None = None) -> Purpose:
@@ -56,9 +57,9 @@ def purpose_of(model: Path, embeddings: bool = False, pooling: str | None = None
     if is_encoder and own == "none" and tensors & CLASSIFIER:
         own = "rank"
     if (pooling := pooling or own) == "rank":
-        return Purpose("reranking", pooling, trained_tokens)
+        return Purpose("reranking", pooling, trained_tokens, prefix)
     is_embedder = embeddings or is_encoder or own != "none"
-    return Purpose("embedding" if is_embedder else "chat", pooling, trained_tokens)
+    return Purpose("embedding" if is_embedder else "chat", pooling, trained_tokens, prefix)
 
 
 def _header(data: mmap.mmap) -> tuple[dict[str, Any], set[str]]:

@@ -208,7 +208,8 @@ def _size_bytes(style: Style) -> int:
 
 
 def load_format(vocabulary: Vocabulary, source: str | None, settings: Settings) -> ChatFormat:
-    """`source` is the model's own template, which `--chat-template-file` replaces."""
+    """`source` is the model's own template, which the settings may replace."""
+    source = settings.chat_template or source
     if settings.chat_template_file is not None:
         source = _read_template(settings.chat_template_file)
     if not source:

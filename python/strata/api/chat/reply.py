@@ -2,7 +2,7 @@
 
 from strata.api.chat.request import ChatBody
 from strata.api.choices import ChoiceWriter, token_text
-from strata.api.writer import Json
+from strata.api.writer import Json, Reply
 from strata.events import (
     CallDelta,
     CallStart,
@@ -12,7 +12,6 @@ from strata.events import (
     ReasoningDelta,
     TextDelta,
 )
-from strata.service import EventStream
 
 _LOGPROB_LISTS = {"text": "content", "reasoning": "reasoning_content", "other": "other"}
 
@@ -22,7 +21,7 @@ class ChatWriter(ChoiceWriter):
     chunk_object = "chat.completion.chunk"
     reply_object = "chat.completion"
 
-    def __init__(self, body: ChatBody, reply: EventStream) -> None:
+    def __init__(self, body: ChatBody, reply: Reply) -> None:
         super().__init__(body, reply)
         self._reasoning: list[str] = []
         self._texts: list[str] = []

@@ -14,10 +14,9 @@ from strata.api.failures import Failure
 from strata.api.messages.request import Translation, assistant_message
 from strata.api.messages.wire import Block, MessagesBody
 from strata.api.turn_ids import signature
-from strata.api.writer import Json, Writer
+from strata.api.writer import Json, Reply, Writer
 from strata.events import CallDelta, CallStart, Delta, Finished, ReasoningDelta, TextDelta
 from strata.request import Conversation
-from strata.service import EventStream
 
 Kind = Literal["thinking", "text", "tool_use"]
 
@@ -43,7 +42,7 @@ class MessagesWriter(Writer):
     """A block stays open until the next one starts, so that heartbeats have a place to go."""
 
     def __init__(
-        self, body: MessagesBody, translation: Translation, archive: Archive, reply: EventStream
+        self, body: MessagesBody, translation: Translation, archive: Archive, reply: Reply
     ) -> None:
         super().__init__(body, reply)
         self._body, self._translation, self._archive = body, translation, archive

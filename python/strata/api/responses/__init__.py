@@ -5,7 +5,8 @@ May import: the rest of api, but no other protocol.
 """
 
 import asyncio
-from typing import Annotated, Any
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 from litestar import MediaType, Response, delete, get, post
 from litestar.exceptions import NotFoundException
@@ -14,22 +15,36 @@ from litestar.params import PathParameter
 from strata.api.access import owner_of
 from strata.api.archive import Archive
 from strata.api.body import read_body
-from strata.api.respond import Http, respond, sees_images, start, while_connected
+from strata.api.respond import Http, Translated, answer, sees_images, while_connected
 from strata.api.responses.reply import CompactedWriter, CompactionWriter, ResponsesWriter
-from strata.api.responses.request import Translation, translate
+from strata.api.responses.request import translate
 from strata.api.responses.stored import ID_PREFIX
 from strata.api.responses.wire import CODEX_METADATA, TRIGGER, Item, ResponsesBody
 from strata.api.writer import Json
-from strata.service import Service
+
+if TYPE_CHECKING:
+    from strata.service import Service
 
 ResponseId = Annotated[str, PathParameter()]
 
 
+async def translated(http: Http) -> Translated:
+    body = await read_body(http, ResponsesBody)
+    writer = CompactionWriter if body.asks_for_summary else ResponsesWriter
+    return await _translated(http, body, writer)
+
+
+async def stored_body(http: Http, id: str) -> bytes:
+    archive: Archive = http.app.state.archive
+    stored = await asyncio.to_thread(archive.body, owner_of(http), _ours(id))
+    if stored is None:
+        raise _not_found(id)
+    return stored
+
+
 @post(["/v1/responses", "/responses"], status_code=200)
 async def create_response(request: Http) -> Response[Any]:
-    body = await read_body(request, ResponsesBody)
-    writer = CompactionWriter if body.asks_for_summary else ResponsesWriter
-    return await _answer(request, body, writer)
+    return await answer(request, *await translated(request))
 
 
 @post(["/v1/responses/compact", "/responses/compact"], status_code=200)
@@ -38,24 +53,19 @@ async def compact(request: Http) -> Response[Any]:
     if not body.asks_for_summary:
         body.input = [*body.items(), Item(TRIGGER)]
     body.stream = body.store = False
-    return await _answer(request, body, CompactedWriter)
+    return await answer(request, *await _translated(request, body, CompactedWriter))
 
 
 @post(["/v1/responses/input_tokens", "/responses/input_tokens"], status_code=200)
 async def count_input_tokens(request: Http) -> Json:
-    translation = await _translated(request, await read_body(request, ResponsesBody))
-    counting = request.app.state.service.count_tokens(translation.request)
-    count = await while_connected(request, counting)
+    asked, _ = await translated(request)
+    count = await while_connected(request, request.app.state.service.count_tokens(asked))
     return {"object": "response.input_tokens", "input_tokens": count}
 
 
 @get(["/v1/responses/{id:str}", "/responses/{id:str}"])
 async def get_response(request: Http, id: ResponseId) -> Response[bytes]:
-    archive: Archive = request.app.state.archive
-    stored = await asyncio.to_thread(archive.body, owner_of(request), _ours(id))
-    if stored is None:
-        raise _not_found(id)
-    return Response(stored, media_type=MediaType.JSON)
+    return Response(await stored_body(request, id), media_type=MediaType.JSON)
 
 
 @delete(["/v1/responses/{id:str}", "/responses/{id:str}"], status_code=200)
@@ -71,19 +81,15 @@ async def delete_response(request: Http, id: ResponseId) -> Json:
     return {"id": id, "object": "response.deleted", "deleted": True}
 
 
-async def _answer(http: Http, body: ResponsesBody, writer: type[ResponsesWriter]) -> Response[Any]:
-    translation = await _translated(http, body)
-    reply = await start(http, translation.request)
-    return await respond(http, reply, writer(body, translation, http.app.state.archive, reply))
-
-
-async def _translated(http: Http, body: ResponsesBody) -> Translation:
+async def _translated(http: Http, body: ResponsesBody, writer: type[ResponsesWriter]) -> Translated:
     archive: Archive = http.app.state.archive
     given = body, owner_of(http), archive, http.headers.get(CODEX_METADATA), sees_images(http)
     # Only a request that names stored things may have to wait for the disk.
     if body.refers_to_archive():
-        return await asyncio.to_thread(translate, *given)
-    return translate(*given)
+        translation = await asyncio.to_thread(translate, *given)
+    else:
+        translation = translate(*given)
+    return translation.request, partial(writer, body, translation, archive)
 
 
 def _ours(id: str) -> str:

@@ -21,15 +21,14 @@ from strata.api.responses.request import Translation, add_items
 from strata.api.responses.stored import ID_PREFIX
 from strata.api.responses.tools import Declared, DeclaredTools
 from strata.api.responses.wire import Item, ResponsesBody
-from strata.api.writer import Json, Writer
+from strata.api.writer import Json, Reply, Writer
 from strata.errors import InvalidRequestError, StrataError
 from strata.events import CallDelta, CallEnd, CallStart, Delta, Finished, ReasoningDelta, TextDelta
-from strata.service import EventStream
 
 
 class ResponsesWriter(Writer):
     def __init__(
-        self, body: ResponsesBody, translation: Translation, archive: Archive, reply: EventStream
+        self, body: ResponsesBody, translation: Translation, archive: Archive, reply: Reply
     ) -> None:
         super().__init__(body, reply)
         self._body, self._translation, self._archive = body, translation, archive
@@ -140,7 +139,7 @@ class CompactionWriter(ResponsesWriter):
     """The reply's text as the response's one item, if it is a whole summary."""
 
     def __init__(
-        self, body: ResponsesBody, translation: Translation, archive: Archive, reply: EventStream
+        self, body: ResponsesBody, translation: Translation, archive: Archive, reply: Reply
     ) -> None:
         super().__init__(body, translation, archive, reply)
         self._summary = CompactionItem(self.turn_id, 0)

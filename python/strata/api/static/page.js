@@ -31,6 +31,39 @@ function element(tag, text) {
   return Object.assign(document.createElement(tag), { textContent: text });
 }
 
+function fromTemplate(id, texts) {
+  const item = byId(id).content.firstElementChild.cloneNode(true);
+  for (const [selector, text] of Object.entries(texts)) {
+    item.querySelector(selector).textContent = text;
+  }
+  return item;
+}
+
+function ask(path, options = {}) {
+  const key = sessionStorage.getItem(KEY_ITEM);
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  return fetch(path, { headers, signal: AbortSignal.timeout(TIMEOUT_MS), ...options });
+}
+
+function modelRow(model, canLoad) {
+  const action = ["loaded", "loading"].includes(model.status) ? "unload" : "load";
+  const memory = Object.entries(model.memory_bytes).map(([device, bytes]) => `${size(bytes)} on ${device}`);
+  const context = model.context_tokens && `${count(model.context_tokens)}-token context`;
+  const item = fromTemplate("model-row", {
+    ".name": model.id,
+    ".facts": [model.kind, context, ...memory].filter(Boolean).join(" · "),
+    ".state": model.error ? "failed" : model.status,
+    button: action === "load" ? "Load" : "Unload",
+    ".reasons": model.error ?? "",
+  });
+  item.querySelector("button").hidden = !canLoad;
+  item.querySelector("button").addEventListener("click", () => {
+    const body = JSON.stringify({ model: model.id });
+    ask(`models/${action}`, { method: "POST", body }).catch(console.warn).finally(poll);
+  });
+  return item;
+}
+
 // Tokens in the order of the prompt. `unread` is what the model has not reached.
 function segments({ report, position, prompt_tokens }) {
   const reused = report?.cached_tokens ?? 0;
@@ -70,6 +103,9 @@ function outcome(request, tokens) {
     case "failed":
       return { time: request.refused ? "Refused" : "Failed", end: spaced(request.refused ?? "") };
     default:
+      if (["embeddings", "rerank"].includes(request.route) && request.timings) {
+        return { time: duration(request.timings.read_seconds), end: "answered" };
+      }
       return {
         time: request.reply_tokens ? `${duration(request.timings.first_token_seconds)} to first token` : "",
         end: STOPS[request.stop_reason] ?? `called ${request.calls.join(", ") || "a tool"}`,
@@ -88,20 +124,19 @@ function slip(label, { kind, tool }) {
 }
 
 function row(request, longestTokens) {
-  const item = byId("request").content.firstElementChild.cloneNode(true);
   const tokens = segments(request);
   const { time, end } = outcome(request, tokens);
-  const texts = {
+  const speed = request.state === "finished" && request.tokens_per_second;
+  const rate = speed && `${speed.toFixed(1)} tokens a second`;
+  const item = fromTemplate("request", {
     time: new Date(request.created * 1000).toLocaleTimeString("en-GB"),
     ".route": request.route,
+    ".parties": [request.model, request.client, rate].filter(Boolean).join(" · "),
     ".counts": counts(request, tokens),
     ".match": request.report ? `match=${request.report.match}` : "",
     ".time": time,
     ".end": end,
-  };
-  for (const [selector, text] of Object.entries(texts)) {
-    item.querySelector(selector).textContent = text;
-  }
+  });
   item.className = isRunning(request) ? "running" : request.state;
   item.querySelector(".bar").hidden = Boolean(request.refused);
   item.querySelector(".bar").style.width = percent(request.prompt_tokens, longestTokens);
@@ -133,8 +168,15 @@ function showTotals(requests) {
   byId("first-token").textContent = total ? duration(waits[(waits.length - 1) >> 1]) : "–";
 }
 
-function show({ model, version, context_tokens, cache, requests }) {
-  byId("model").textContent = `${model} · ${count(context_tokens)}-token context · v${version}`;
+let shownModels = "";
+
+function show({ version, models, can_load, cache, requests }) {
+  byId("version").textContent = `v${version}`;
+  // A button that is redrawn under the pointer loses its click.
+  if (shownModels !== JSON.stringify(models)) {
+    byId("models").replaceChildren(...models.map((model) => modelRow(model, can_load)));
+  }
+  shownModels = JSON.stringify(models);
   showTier("ram", cache.ram_bytes, cache.ram_budget_bytes);
   showTier("disk", cache.disk_bytes, cache.disk_budget_bytes);
   showTotals(requests);
@@ -163,10 +205,7 @@ let shownText = "";
 async function refresh() {
   const key = sessionStorage.getItem(KEY_ITEM);
   const query = new URLSearchParams({ cache_salt: byId("salt").value });
-  const response = await fetch(`strata/requests?${query}`, {
-    headers: key ? { Authorization: `Bearer ${key}` } : {},
-    signal: AbortSignal.timeout(TIMEOUT_MS),
-  });
+  const response = await ask(`strata/requests?${query}`);
   const locked = response.status === 401;
   byId("unlock").hidden = !locked;
   byId("dashboard").hidden = !response.ok;

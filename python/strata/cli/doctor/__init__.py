@@ -5,6 +5,8 @@ Findings go to standard output, and the steps to the log.
 
 from typing import Any
 
+import click
+
 from strata.cli.command import log_notes, model_command, settings_from
 from strata.monitor import configure_logging
 
@@ -16,6 +18,8 @@ def doctor(**options: Any) -> None:
     Without a MODEL nothing is downloaded. With one, cached state must give the right logits,
     and the model is asked to call a tool. The exit status is 1 if it should not be served.
     """
+    if options["routing"].has_several:
+        raise click.UsageError("name one model")
     configure_logging(verbose=options["verbose"])
     log_notes()
     # Only now, since llama.cpp looks for devices as it is imported, and may fail to load.

@@ -12,8 +12,7 @@ from strata.settings import Rope, Settings
 from strata.system.gpu_advice import unused_gpu
 
 
-def device_summary(model: Model, memory: Memory, projector: Projector | None) -> dict[str, str]:
-    """For each device's name."""
+def device_usage(model: Model, memory: Memory, projector: Projector | None) -> dict[str, Usage]:
     weights, context = model.weights, memory.context
     of_head = memory.head.log_lines if memory.head else []
     usage = usage_by_device(weights.log_lines + context.log_lines + of_head, weights.gpus)
@@ -21,8 +20,14 @@ def device_summary(model: Model, memory: Memory, projector: Projector | None) ->
         name, own = projector.usage()
         usage.setdefault(name, Usage()).weights_bytes += own.weights_bytes
         usage[name].compute_bytes += own.compute_bytes
-    about = {gpu.name: gpu.description for gpu in weights.gpus}
-    about[HOST] = f"{context.options.threads} threads"
+    return usage
+
+
+def device_summary(model: Model, memory: Memory, projector: Projector | None) -> dict[str, str]:
+    """For each device's name."""
+    usage = device_usage(model, memory, projector)
+    about = {gpu.name: gpu.description for gpu in model.weights.gpus}
+    about[HOST] = f"{memory.context.options.threads} threads"
     if CPU_VARIANT:
         about[HOST] += f", {CPU_VARIANT} kernels"
     order = dict.fromkeys([*about, *usage])

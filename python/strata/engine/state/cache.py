@@ -127,7 +127,7 @@ class StateCache:
 
     def forget(self, scope: bytes, tokens: Tokens) -> None:
         """Drop all that begins with `tokens`, whose last one is text or starts an image."""
-        end = Slices(tokens).position_of(len(tokens) - 1)
+        end = Slices(tokens).position_of(max(len(tokens) - 1, 0))
         self._live.forget(scope, tokens)
         self.store.forget(scope, tokens, lambda blob: self._memory.shorten(blob, end))
 

@@ -93,10 +93,10 @@ class RecordStore:
         with self._lock:
             return self._index.tokens(id, start)
 
-    def newest_first(self, scope: bytes) -> Iterator[Record]:
+    def newest_first(self, scope: bytes) -> list[Record]:
         with self._lock:
             ids = self._index.ids()
-        return filter(None, (self.named(scope, id) for id in reversed(ids)))
+        return [record for id in reversed(ids) if (record := self.named(scope, id))]
 
     def children(self, id: str) -> int:
         with self._lock:

@@ -5,15 +5,21 @@ the index's sizes say which. The caller holds the store's lock.
 """
 
 import secrets
-from dataclasses import dataclass
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from strata._core import Budget, StateIndex
+from strata.store.state.budgets import DISK, Budgets, Holding
 from strata.store.state.file import NAME_BYTES, Header
 from strata.store.state.folder import StateFolder
+from strata.store.state.listing import last_uses
 from strata.store.state.types import Body, Layout
 from strata.tokens import Tokens, packed
+
+_TIERS = Budget.RAM_BYTES, Budget.DISK_BYTES
 
 
 @dataclass(slots=True)
@@ -25,25 +31,46 @@ class Entry:
     size_bytes: int
     body: Body | None = None
     has_file: bool = False
+    # The index orders one model's items. This compares them with another's.
+    used_at: float = field(default_factory=time.time)
 
 
 class Blobs:
-    def __init__(self, layout: Layout, folder: StateFolder | None, disk_budget_bytes: int) -> None:
+    def __init__(
+        self, layout: Layout, folder: StateFolder | None, budgets: Budgets, model: str
+    ) -> None:
         self.index = StateIndex(layout is not Layout.WHOLE, layout is not Layout.SEGMENTS)
+        # The longest unused first.
         self.entries: dict[int, Entry] = {}
         self.folder = folder
-        self.disk_budget_bytes = disk_budget_bytes
+        self._budgets, self._model = budgets, model
+        self._reported: list[int] = []
         self.evictions = 0
         # The item for which room is being made. It and its segments go last, from disk too.
         self.incoming: int | None = None
         if folder is not None:
             self._recover(folder)
-            self._make_disk_room(folder)
+        self.make_disk_room()
 
-    @property
-    def disk_bytes(self) -> int:
-        foreign_bytes = 0 if self.folder is None else self.folder.foreign_bytes
-        return self.index.total(Budget.DISK_BYTES) + foreign_bytes
+    def limits(self, *, anew: bool = False) -> list[int]:
+        """The most that this store may hold in each tier, beside those of other models."""
+        sizes = list(map(self.index.total, _TIERS))
+        if anew or sizes != self._reported:
+            in_ram = (entry.used_at for entry in self.entries.values() if entry.body)
+            on_disk = (entry.used_at for entry in self.entries.values() if entry.has_file)
+            holdings = tuple(
+                Holding(size, next(times, time.time())) if size else Holding()
+                for size, times in zip(sizes, (in_ram, on_disk), strict=True)
+            )
+            self._limits, self.usage = self._budgets.report(self._model, holdings)
+            self._reported = sizes
+        return self._limits
+
+    def note_use(self, items: Iterable[int]) -> None:
+        now = time.time()
+        for item in items:
+            self.entries[item] = entry = self.entries.pop(item)
+            entry.used_at = now
 
     def hold(self, item: int, scope: bytes, body: Body) -> None:
         name = secrets.token_bytes(NAME_BYTES)
@@ -64,6 +91,10 @@ class Blobs:
 
     def cut(self, scope: bytes, tokens: Tokens) -> int | None:
         """Drop every path that begins with `tokens`. Gives a segment whose bytes go too far."""
+        if not len(tokens):
+            for item in [item for item, entry in self.entries.items() if entry.scope == scope]:
+                if item in self.entries:
+                    self.drop(item)
         dropped, shortened = self.index.cut(scope, tokens)
         for each in dropped:
             self._delete_file(self.entries.pop(each))
@@ -114,17 +145,15 @@ class Blobs:
             blob_bytes=entry.body.blob.nbytes,
             logits_count=0 if entry.body.logits is None else len(entry.body.logits),
         )
-        if header.file_bytes > self.disk_budget_bytes:
+        if header.file_bytes > self.usage.disk_budget_bytes:
             return None
         self.index.set_disk_bytes(item, header.file_bytes)
-        return header if item not in self._make_disk_room(self.folder) else None
+        return header if item not in self.make_disk_room() else None
 
-    def _make_disk_room(self, folder: StateFolder) -> set[int]:
+    def make_disk_room(self) -> set[int]:
         """Get within the budget, and return the items that lost their place on disk."""
         released = set()
-        while self.disk_bytes > self.disk_budget_bytes:
-            if folder.delete_foreign_file():
-                continue
+        while self.index.total(Budget.DISK_BYTES) > self.limits()[DISK]:
             victim = self.index.victim(Budget.DISK_BYTES, self.incoming)
             if victim is None:
                 break
@@ -134,22 +163,23 @@ class Blobs:
 
     def _recover(self, folder: StateFolder) -> None:
         """Rebuild the trie from the files' headers. Bodies are read when they are needed."""
-        headers = folder.take_headers()
+        headers = folder.read_headers()
+        used_at = last_uses(headers)
         items: dict[bytes, int] = {}
-        for header in sorted(headers, key=lambda header: header.start):
+        for file, header in sorted(headers.items(), key=lambda pair: pair[1].start):
             item = self._attach(header, items)
             if item is None:
-                folder.reject(header)
+                folder.reject(file)
                 continue
             items[header.name] = item
             has_logits = header.logits_count > 0
-            self.entries[item] = Entry(
-                header.name, header.scope, has_logits, header.body_bytes, has_file=True
-            )
+            entry = Entry(header.name, header.scope, has_logits, header.body_bytes, has_file=True)
+            self.entries[item], entry.used_at = entry, used_at[header.name]
             self.index.set_disk_bytes(item, header.file_bytes)
+        self.entries = dict(sorted(self.entries.items(), key=lambda pair: pair[1].used_at))
         self.index.settle_forks()
-        # The files' ages stand in for the order of use.
-        for header in headers:
+        # A file's time is that of its last use before it was written.
+        for header in headers.values():
             if header.name in items:
                 self.index.mark(items[header.name], header.kinds)
 

@@ -1,171 +1,80 @@
-"""The files of one fingerprint, and the room that other fingerprints' files take beside them."""
+"""The files of one fingerprint."""
 
-import contextlib
 import logging
 import os
-import re
-from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 
 from xxhash import xxh3_128_digest
 
-from strata.store.folders import STATE_FOLDER, FolderLock, make_private_folder, open_private
+from strata.settings import Settings
+from strata.store.folders import STATE_FOLDER, make_private_folder
 from strata.store.state import file as state_file
+from strata.store.state.budgets import Budgets
 from strata.store.state.file import DamagedFileError, Header
+from strata.store.state.listing import ListedFile, delete, label, list_files
 from strata.store.state.types import Body, Layout
 
 log = logging.getLogger(__name__)
-
-# The user chooses the cache folder, so nothing is counted or deleted that Strata did not name.
-_OWN_FOLDER = re.compile(r"[0-9a-f]{32}-[a-z]+")
-_OWN_FILE = re.compile(rf"{_OWN_FOLDER.pattern}/[0-9a-f]{{32}}\.[a-z]+")
-
-
-@dataclass(frozen=True, slots=True, order=True)
-class ListedFile:
-    modified_ns: int
-    path: Path
-    size_bytes: int
-
-
-def list_files(root: Path) -> Iterator[ListedFile]:
-    """The files in every fingerprint's folder. One that vanishes meanwhile is left out."""
-    for path in root.glob("*/*"):
-        if _OWN_FILE.fullmatch(f"{path.parent.name}/{path.name}"):
-            with contextlib.suppress(OSError):
-                status = path.stat()
-                yield ListedFile(status.st_mtime_ns, path, status.st_size)
-
-
-def list_folders(root: Path) -> list[Path]:
-    return [path for path in root.glob("*") if _OWN_FOLDER.fullmatch(path.name)]
-
-
-def model_of(folder: Path) -> str | None:
-    """The name of the model whose state is in a fingerprint's folder, if that was noted."""
-    try:
-        return os.fsdecode(_label_of(folder).read_bytes())
-    except OSError:
-        return None
-
-
-def remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()
-        _label_of(folder).unlink()
-
-
-def delete_scope(files: Iterable[ListedFile], scope: bytes) -> None:
-    """Delete those that are the scope's, or too damaged to tell. Raises OSError."""
-    for file in files:
-        fingerprint = bytes.fromhex(file.path.parent.name.partition("-")[0])
-        with contextlib.suppress(DamagedFileError, FileNotFoundError):
-            if state_file.read_header(file.path, fingerprint).scope != scope:
-                continue
-        file.path.unlink(missing_ok=True)
-        remove_if_empty(file.path.parent)
-
-
-def _label_of(folder: Path) -> Path:
-    return folder.with_suffix(".model")
 
 
 class StateFolder:
     """Raises OSError if the folder cannot be made, or another process keeps state in it."""
 
-    def __init__(self, cache_dir: Path, layout: Layout, fingerprint: bytes, model: str) -> None:
-        self._model = model
-        self.fingerprint = xxh3_128_digest(fingerprint)
-        root = cache_dir / STATE_FOLDER
-        make_private_folder(cache_dir)
-        make_private_folder(root)
-        self._lock = FolderLock(root)
-        self.path = root / f"{self.fingerprint.hex()}-{layout.value}"
-        files = sorted(list_files(root))
-        self._found = [file for file in files if file.path.parent == self.path]
-        # Files that take room and are not used: other fingerprints', and those set aside.
-        self._foreign = deque(self._order_foreign(files))
-        self.foreign_bytes = sum(file.size_bytes for file in self._foreign)
+    def __init__(
+        self, layout: Layout, fingerprint: bytes, settings: Settings, budgets: Budgets
+    ) -> None:
+        self._model, self._budgets = settings.alias, budgets
+        self._names = [settings.model.name, *filter(None, [settings.alias])]
+        root = settings.cache_dir / STATE_FOLDER
+        usual, own = (
+            root / f"{xxh3_128_digest(key).hex()}-{layout.value}"
+            for key in (fingerprint, fingerprint + settings.alias.encode(errors="replace"))
+        )
+        # Two presets may load one file at once. The second has a folder of its own from then on.
+        self.path = own if own.exists() or not budgets.claim(self._model, usual) else usual
+        if self.path is own and not budgets.claim(self._model, own):
+            raise BlockingIOError
+        self.fingerprint = bytes.fromhex(self.path.name.partition("-")[0])
         self._has_unread_files = False
 
-    def _order_foreign(self, files: list[ListedFile]) -> list[ListedFile]:
-        """Longest unused folder first, and in it the newest file first.
-
-        A file is newer than the segments that it rests on, so what is left stays usable.
-        """
-        last_used = {file.path.parent: file.modified_ns for file in files}
-        foreign = [file for file in reversed(files) if file.path.parent != self.path]
-        return sorted(foreign, key=lambda file: last_used[file.path.parent])
-
-    def take_headers(self) -> list[Header]:
-        """The sound files found at start-up, oldest first. Damaged ones are deleted."""
-        headers = []
-        for file in self._found:
+    def read_headers(self) -> dict[ListedFile, Header]:
+        """The sound files, oldest first. Damaged ones are deleted."""
+        headers = {}
+        for file in sorted(list_files(self.path.parent, self.path.name)):
             try:
-                headers.append(state_file.read_header(file.path, self.fingerprint))
+                headers[file] = state_file.read_header(file.path, self.fingerprint)
             except DamagedFileError as error:
                 log.warning("dropped the state file %s: %s", file.path.name, error)
-                _delete(file.path)
+                delete(file.path)
             except OSError as error:
                 log.warning("left the state file %s for the next start: %s", file.path.name, error)
                 self._has_unread_files = True
-                self._set_aside(file)
-        self._found = []
+                self._budgets.set_aside(self._model, file)
         return headers
 
-    def reject(self, header: Header) -> None:
+    def reject(self, file: ListedFile) -> None:
         """It has no place in the trie, unless it rests on a file that could not be read."""
         if self._has_unread_files:
-            self._set_aside(ListedFile(0, self._path_of(header.name), header.file_bytes))
+            self._budgets.set_aside(self._model, file)
         else:
-            self.delete(header.name)
+            delete(file.path)
 
-    def write(self, header: Header, body: Body) -> None:
+    def write(self, header: Header, body: Body, used_at: float) -> None:
         # Every time, since the user may delete the cache under a running server.
-        for folder in (self.path.parent.parent, self.path.parent, self.path):
-            make_private_folder(folder)
-        self._lock.renew()
-        if not model_of(self.path):
-            with open(_label_of(self.path), "wb", opener=open_private) as label:
-                label.write(os.fsencode(self._model))
-        state_file.write(self._path_of(header.name), header, body)
+        self._budgets.renew()
+        make_private_folder(self.path)
+        label(self.path, self._names)
+        state_file.write(path := self._path_of(header.name), header, body)
+        # The newest state is written first, so the time of writing would mislead.
+        with suppress(OSError):
+            os.utime(path, (used_at, used_at))
 
     def read(self, name: bytes, mapped: bool = False) -> Body:
         return state_file.read_body(self._path_of(name), self.fingerprint, mapped)
 
     def delete(self, name: bytes) -> None:
-        _delete(self._path_of(name))
-
-    def delete_foreign_file(self) -> bool:
-        """False if there is none left."""
-        if not self._foreign:
-            return False
-        file = self._foreign.popleft()
-        self.foreign_bytes -= file.size_bytes
-        _delete(file.path)
-        remove_if_empty(file.path.parent)
-        return True
-
-    def recount_foreign(self) -> None:
-        """After some were deleted from outside."""
-        self._foreign = deque(file for file in self._foreign if file.path.exists())
-        self.foreign_bytes = sum(file.size_bytes for file in self._foreign)
-
-    def close(self) -> None:
-        self._lock.release()
-
-    def _set_aside(self, file: ListedFile) -> None:
-        self._foreign.append(file)
-        self.foreign_bytes += file.size_bytes
+        delete(self._path_of(name))
 
     def _path_of(self, name: bytes) -> Path:
         return self.path / state_file.file_name(name)
-
-
-def _delete(path: Path) -> None:
-    try:
-        path.unlink(missing_ok=True)
-    except OSError as error:
-        log.debug("cannot delete %s: %s", path, error)

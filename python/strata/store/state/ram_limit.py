@@ -5,6 +5,7 @@ from collections.abc import Container
 from strata._core import Budget
 from strata.settings import MIB, Settings
 from strata.store.state.blobs import Blobs
+from strata.store.state.budgets import RAM
 from strata.store.state.types import Body
 from strata.store.state.writer import Writer
 
@@ -35,11 +36,15 @@ class RamLimit:
                 # It can never stay, so it must not push out everything else first.
                 self._demote(incoming, wanted=True)
             self.cap_checkpoints()
-            while self._free_bytes() < 0 and (victim := self._victim(Budget.RAM_BYTES)):
-                # A new segment has nothing on it yet, but its checkpoint is about to follow.
-                self._demote(victim, wanted=victim == incoming or self._index.is_durable(victim))
+            self.make_room()
         finally:
             self._blobs.incoming = None
+
+    def make_room(self) -> None:
+        while self._free_bytes() < 0 and (victim := self._victim(Budget.RAM_BYTES)):
+            # A new segment has nothing on it yet, but its checkpoint is about to follow.
+            is_new = victim == self._blobs.incoming
+            self._demote(victim, wanted=is_new or self._index.is_durable(victim))
 
     def promote(self, item: int, body: Body, path: Container[int]) -> None:
         """Keep in RAM what a restore has read from disk, if that costs no wait, nor its `path`."""
@@ -70,7 +75,7 @@ class RamLimit:
             self._blobs.evict(victim)
 
     def _free_bytes(self) -> int:
-        return self.ram_bytes - self._index.total(Budget.RAM_BYTES)
+        return min(self.ram_bytes, self._blobs.limits()[RAM]) - self._index.total(Budget.RAM_BYTES)
 
     def _victim(self, budget: Budget) -> int | None:
         return self._index.victim(budget, self._blobs.incoming)

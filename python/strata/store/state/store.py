@@ -19,10 +19,12 @@ import numpy as np
 from strata._core import Budget
 from strata.errors import EngineError
 from strata.monitor.stats import StoreStats
-from strata.settings import MIB, Settings
+from strata.settings import Settings
 from strata.store.folders import STATE_FOLDER
 from strata.store.state.blobs import Blobs
-from strata.store.state.folder import StateFolder, delete_scope, list_files
+from strata.store.state.budgets import Budgets
+from strata.store.state.folder import StateFolder
+from strata.store.state.listing import delete_scope, list_files
 from strata.store.state.ram_limit import RamLimit
 from strata.store.state.restore import Restore
 from strata.store.state.types import Blob, Body, CheckpointKind, Layout, Match
@@ -39,12 +41,25 @@ STRETCH_TOKENS = 2048
 class StateStore:
     """Used by one thread, except for `stats` and `purge`. It keeps blobs without a copy."""
 
-    def __init__(self, layout: Layout, fingerprint: bytes, settings: Settings) -> None:
-        self._layout = layout
+    def __init__(
+        self,
+        layout: Layout,
+        fingerprint: bytes,
+        settings: Settings,
+        shared: Budgets | None = None,
+        ram_offer_bytes: int = 0,
+    ) -> None:
+        """`shared` is for a model that has others beside it."""
+        self._layout, self._model = layout, settings.alias
+        self._budgets = budgets = shared or Budgets(
+            settings.cache_dir, settings.cache_disk_mib, settings.cache_ram_mib or 0
+        )
+        self._owns_budgets = shared is None
+        budgets.join(self._model, ram_offer_bytes)
         self._enabled = settings.prompt_cache != 0
         self._lock = threading.Condition(threading.Lock())
-        folder = _open_folder(layout, fingerprint, settings)
-        self._blobs = Blobs(layout, folder, settings.cache_disk_mib * MIB if folder else 0)
+        folder = _open_folder(layout, fingerprint, settings, budgets)
+        self._blobs = Blobs(layout, folder, budgets, self._model)
         self._index = self._blobs.index
         self._writer = Writer(self._blobs, self._lock, self._publish)
         self._reader = ThreadPoolExecutor(1, "strata-fetch")
@@ -75,6 +90,7 @@ class StateStore:
                 items[checkpoint] = None
             if items:
                 self._index.touch(next(reversed(items)))
+                self._blobs.note_use(items)
             return Restore(items, self._blobs, self._ram_limit, self._lock, self._reader)
 
     def add_segment(self, scope: bytes, tokens: Tokens, start: int, blob: Blob) -> None:
@@ -82,7 +98,9 @@ class StateStore:
         if not self._enabled:
             return
         with self._lock:
-            item = self._index.add_segment(scope, packed(tokens), start)
+            tokens = packed(tokens)
+            self._blobs.note_use(span[0] for span in self._index.spans(scope, tokens[:start], 0))
+            item = self._index.add_segment(scope, tokens, start)
             if item is not None:
                 body = Body(np.ascontiguousarray(blob))
                 self._admit(item, scope, body, is_restorable=self._layout is Layout.SEGMENTS)
@@ -149,10 +167,8 @@ class StateStore:
             self._publish()
 
     def purge(self, scope: bytes) -> None:
-        """Delete the scope's files that are not in use here. Raises OSError.
-
-        Another model's tokens cannot be compared with this one's, nor can its segments be cut.
-        """
+        """Remove all of the scope's state that is not in use here. Raises OSError."""
+        self._budgets.forget_elsewhere(self._model, scope)
         if self._root is None:
             return
         self.wait_written()
@@ -161,9 +177,18 @@ class StateStore:
             entries, writing = self._blobs.entries.items(), self._writer.writing
             used = {each.name.hex() for item, each in entries if each.has_file or item == writing}
         delete_scope((file for file in files if file.path.stem not in used), scope)
+        self._budgets.recount()
         with self._lock:
-            if self._blobs.folder is not None:
-                self._blobs.folder.recount_foreign()
+            self._blobs.limits(anew=True)
+            self._publish()
+
+    def give_way(self) -> None:
+        """Make the room that another model needs."""
+        with self._lock:
+            self._writer.wait()
+            self._blobs.limits(anew=True)
+            self._blobs.make_disk_room()
+            self._ram_limit.make_room()
             self._publish()
 
     def pin(self, scope: bytes, tokens: Tokens) -> ExitStack[None]:
@@ -192,8 +217,9 @@ class StateStore:
         self.idle()
         self._writer.close()
         self._reader.shutdown(cancel_futures=True)
-        if self._blobs.folder is not None:
-            self._blobs.folder.close()
+        self._budgets.leave(self._model)
+        if self._owns_budgets:
+            self._budgets.close()
 
     def stats(self) -> StoreStats:
         """From any thread, without waiting for the disk."""
@@ -246,11 +272,13 @@ class StateStore:
             # The writer has finished a file in the middle of an eviction.
             return
         checkpoints = self._index.total(Budget.CHECKPOINTS)
+        self._blobs.limits()
+        usage, has_disk = self._blobs.usage, self._blobs.folder is not None
         self._stats = StoreStats(
-            ram_bytes=self._index.total(Budget.RAM_BYTES),
-            ram_budget_bytes=self._ram_limit.ram_bytes,
-            disk_bytes=self._blobs.disk_bytes,
-            disk_budget_bytes=self._blobs.disk_budget_bytes,
+            ram_bytes=usage.ram_bytes,
+            ram_budget_bytes=usage.ram_budget_bytes,
+            disk_bytes=usage.disk_bytes * has_disk,
+            disk_budget_bytes=usage.disk_budget_bytes * has_disk,
             written_bytes=self._writer.written_bytes,
             segments=len(self._blobs.entries) - checkpoints,
             checkpoints=checkpoints,
@@ -258,11 +286,13 @@ class StateStore:
         )
 
 
-def _open_folder(layout: Layout, fingerprint: bytes, settings: Settings) -> StateFolder | None:
+def _open_folder(
+    layout: Layout, fingerprint: bytes, settings: Settings, budgets: Budgets
+) -> StateFolder | None:
     if settings.cache_disk_mib == 0 or settings.prompt_cache == 0:
         return None
     try:
-        return StateFolder(settings.cache_dir, layout, fingerprint, settings.model.name)
+        return StateFolder(layout, fingerprint, settings, budgets)
     except OSError as error:
         reason = "another process is using it" if isinstance(error, BlockingIOError) else error
         log.warning("state stays in RAM, and not in %s: %s", settings.cache_dir, reason)

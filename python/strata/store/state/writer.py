@@ -92,7 +92,7 @@ class Writer:
         self.writing = item
         self._lock.release()
         try:
-            folder.write(header, entry.body)
+            folder.write(header, entry.body, entry.used_at)
         except (OSError, MemoryError) as error:
             failure = str(error) or "out of memory"
         finally:

@@ -22,7 +22,7 @@ from strata.engine.setup.fit.shape import Shape
 from strata.engine.setup.head_file import find_head
 from strata.engine.setup.options import batch_tokens
 from strata.errors import StartupError
-from strata.llama.devices import Gpu, chosen_gpus
+from strata.llama.devices import HOST, Gpu, chosen_gpus
 from strata.llama.files import read_header
 from strata.llama.weights import Weights
 from strata.settings import MIB, Settings
@@ -83,7 +83,7 @@ def _placed(settings: Settings, gpus: Sequence[Gpu]) -> Settings:
 def _plan(settings: Settings, free_memory: FreeMemory) -> _Plan:
     shape = shape_of(settings, settings)
     chosen = choose(shape, settings, free_memory)
-    rank = chosen.shortage, *loss(chosen, _requested(settings, free_memory))
+    rank = chosen.shortage, *loss(chosen, requested_by(settings, free_memory))
     return _Plan(settings, shape, chosen, rank)
 
 
@@ -172,7 +172,7 @@ def _without_head(settings: Settings, reason: StartupError) -> Settings:
 
 
 def choose(shape: Shape, settings: Settings, free_memory: FreeMemory) -> Fit:
-    requested = _requested(settings, free_memory)
+    requested = requested_by(settings, free_memory)
     first = fit(shape, free_memory, requested)
     layers, host_expert_layers = first.placement.gpu_layers, first.placement.host_expert_layers
     if not layers or (layers == len(shape.layers) and not host_expert_layers):
@@ -186,27 +186,27 @@ def shape_of(settings: Settings, placed: Settings) -> Shape:
     with closing(Weights(placed, dry_run=True)) as weights:
         if not weights.is_causal:
             raise StartupError("it is not a causal language model")
-        most = settings.ctx_size or weights.trained_tokens or AMPLE_TOKENS
+        trained = weights.trained_tokens or AMPLE_TOKENS
+        most = settings.ctx_size or min(trained, settings.most_context_tokens or trained)
         return measure(weights, settings, settings.ctx_size or min(STEP_TOKENS, most), most)
 
 
 def free_memory_of(gpus: Sequence[Gpu], settings: Settings) -> FreeMemory:
     margins = [*settings.fit_target_mib, *settings.fit_target_mib[-1:] * len(gpus)]
+    free = {gpu.name: gpu.free_bytes for gpu in gpus} | {HOST: machine.free_bytes()}
+    free = {name: size - settings.unseen_bytes.get(name, 0) for name, size in free.items()}
     # macOS makes room for as much as Metal offers, however little RAM it calls free.
-    of_metal = (gpu.free_bytes for gpu in gpus if gpu.backend == "MTL" and gpu.shares_ram)
+    of_metal = (free[gpu.name] for gpu in gpus if gpu.backend == "MTL" and gpu.shares_ram)
     return FreeMemory(
-        {
-            gpu.name: gpu.free_bytes - margin * MIB
-            for gpu, margin in zip(gpus, margins, strict=False)
-        },
-        max([machine.free_bytes() - _HOST_MARGIN_BYTES, *of_metal]),
+        {gpu.name: free[gpu.name] - mib * MIB for gpu, mib in zip(gpus, margins, strict=False)},
+        max([free[HOST] - _HOST_MARGIN_BYTES, *of_metal]),
         machine.free_swap_bytes(),
         frozenset(gpu.name for gpu in gpus if gpu.shares_ram),
         uploads=bool(gpus) and all(gpu.uploads for gpu in gpus),
     )
 
 
-def _requested(settings: Settings, free_memory: FreeMemory) -> Requested:
+def requested_by(settings: Settings, free_memory: FreeMemory) -> Requested:
     gpus, cache_mib = len(free_memory.gpu_bytes), settings.moe_cache_mib
     shares = [*settings.tensor_split, *[0.0] * gpus][:gpus]
     layers = settings.n_gpu_layers

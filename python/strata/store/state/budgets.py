@@ -1,0 +1,182 @@
+"""One budget of RAM and one of disk for the state of all models. The longest unused goes first.
+
+Each model's store reports what it holds, and hears how much it may keep. The store with the oldest
+item must make room. The files of models that are not loaded are deleted here.
+"""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from strata.monitor.stats import CacheUsage
+from strata.settings import MIB
+from strata.store.folders import STATE_FOLDER, FolderLock, make_private_folder
+from strata.store.state.listing import ListedFile, by_last_use, delete, list_files, remove_if_empty
+
+RAM, DISK = TIERS = 0, 1
+
+
+class Holding(NamedTuple):
+    """What a store has in one tier."""
+
+    size_bytes: int = 0
+    # When its longest unused item was last used, in seconds since the Unix epoch.
+    oldest_at: float = math.inf
+
+
+@dataclass
+class _Store:
+    # The budget for all that the memory beside this model allows.
+    ram_offer_bytes: int
+    folder: Path | None = None
+    holdings: tuple[Holding, ...] = (Holding(), Holding())
+    # Files in its folder that it cannot use.
+    set_aside: list[ListedFile] = field(default_factory=list)
+    # Another model needs some of its room.
+    is_due: bool = False
+    has_left: bool = False
+
+
+class Budgets:
+    """Thread-safe. Only `forget_elsewhere` calls a store, so all else suits a store's lock."""
+
+    def __init__(
+        self,
+        cache_dir: Path,
+        disk_mib: int,
+        ram_mib: int | None,
+        forget: Callable[[str, bytes], None] = lambda model, scope: None,
+    ) -> None:
+        """Without `ram_mib`, the lowest offer holds. `forget` has a model's store drop a scope."""
+        self._root, self._forget = cache_dir / STATE_FOLDER, forget
+        self._disk_bytes = disk_mib * MIB
+        self._ram_bytes = None if ram_mib is None else ram_mib * MIB
+        self._changed = threading.Condition()
+        self._stores: dict[str, _Store] = {}
+        self._lock: FolderLock | None = None
+        self._unused: set[ListedFile] = set()
+        self._unused_bytes = 0
+        # Made only once the disk is full, since it takes every file's header.
+        self._queue: deque[tuple[float, ListedFile]] | None = None
+        self.recount()
+
+    def join(self, model: str, ram_offer_bytes: int) -> None:
+        with self._changed:
+            self._stores[model] = _Store(ram_offer_bytes)
+
+    def claim(self, model: str, folder: Path) -> bool:
+        """False if another model has that folder. Raises OSError, as when another server does."""
+        with self._changed:
+            if any(store.folder == folder for store in self._stores.values()):
+                return False
+            self.renew()
+            self._stores[model].folder = folder
+            self.recount()
+            return True
+
+    def renew(self) -> None:
+        """Make the folder and lock it, again if the user has deleted it."""
+        with self._changed:
+            make_private_folder(self._root.parent)
+            make_private_folder(self._root)
+            self._lock = self._lock or FolderLock(self._root)
+            self._lock.renew()
+
+    def set_aside(self, model: str, file: ListedFile) -> None:
+        with self._changed:
+            self._stores[model].set_aside.append(file)
+            self._unused.add(file)
+            self._unused_bytes, self._queue = self._unused_bytes + file.size_bytes, None
+
+    def leave(self, model: str) -> None:
+        with self._changed:
+            if store := self._stores.pop(model, None):
+                store.has_left = True
+                self._changed.notify_all()
+                self.recount()
+
+    def report(self, model: str, holdings: tuple[Holding, ...]) -> tuple[list[int], CacheUsage]:
+        """The most that it may hold in each tier, and what all hold."""
+        with self._changed:
+            self._stores[model].holdings = holdings
+            if self._lock:
+                self._delete_unused()
+            for other, store in self._stores.items():
+                if other != model and self._holds_too_much(other):
+                    store.is_due = True
+                    self._changed.notify_all()
+            return [self._limit(model, tier) for tier in TIERS], self.usage()
+
+    def wait_until_due(self, model: str) -> bool:
+        """True once the model must make room for another, and False once it has left."""
+        with self._changed:
+            if (store := self._stores.get(model)) is None:
+                return False
+            self._changed.wait_for(lambda: store.is_due or store.has_left)
+            store.is_due = False
+            return not store.has_left
+
+    def forget_elsewhere(self, model: str, scope: bytes) -> None:
+        """Another model's tokens cannot be compared with this one's, so all of the scope goes."""
+        for other in list(self._stores):
+            if other != model:
+                self._forget(other, scope)
+
+    def usage(self) -> CacheUsage:
+        with self._changed:
+            ram_bytes, disk_bytes = map(self._total, TIERS)
+            return CacheUsage(ram_bytes, self._budget(RAM), disk_bytes, self._budget(DISK))
+
+    def recount(self) -> None:
+        """List the files that no store uses."""
+        with self._changed:
+            claimed = {store.folder for store in self._stores.values()}
+            files = list_files(self._root) if self._disk_bytes else ()
+            self._unused = {file for file in files if file.path.parent not in claimed}
+            for store in self._stores.values():
+                self._unused.update(file for file in store.set_aside if file.path.exists())
+            self._unused_bytes, self._queue = sum(file.size_bytes for file in self._unused), None
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.release()
+
+    def _budget(self, tier: int) -> int:
+        if tier == DISK:
+            return self._disk_bytes
+        if self._ram_bytes is not None:
+            return self._ram_bytes
+        return min((store.ram_offer_bytes for store in self._stores.values()), default=0)
+
+    def _total(self, tier: int) -> int:
+        held = sum(store.holdings[tier].size_bytes for store in self._stores.values())
+        return held + self._unused_bytes * (tier == DISK)
+
+    def _oldest_at(self, tier: int) -> float:
+        return min(store.holdings[tier].oldest_at for store in self._stores.values())
+
+    def _limit(self, model: str, tier: int) -> int:
+        own = self._stores[model].holdings[tier]
+        others_stay = own.oldest_at <= self._oldest_at(tier)
+        return self._budget(tier) - (self._total(tier) - own.size_bytes) * others_stay
+
+    def _holds_too_much(self, model: str) -> bool:
+        sizes = (holding.size_bytes for holding in self._stores[model].holdings)
+        return any(size > max(self._limit(model, tier), 0) for tier, size in enumerate(sizes))
+
+    def _delete_unused(self) -> None:
+        while self._total(DISK) > self._disk_bytes and self._unused:
+            if self._queue is None:
+                self._queue = deque(by_last_use(self._unused))
+            used_at, file = self._queue[0]
+            if used_at > self._oldest_at(DISK):
+                return
+            self._queue.popleft()
+            self._unused.remove(file)
+            self._unused_bytes -= file.size_bytes
+            delete(file.path)
+            remove_if_empty(file.path.parent)
