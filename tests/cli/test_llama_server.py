@@ -38,11 +38,12 @@ def refusal(*words):
 def test_each_of_its_flags_is_taken_noted_or_refused():
     assert len(foreign_flags()) > 400
     others = {name: flag for name, flag in foreign_flags().items() if name not in OPTIONS}
+    variables = {name for name in foreign_flags() if name.startswith("LLAMA_")}
     for name, flag in foreign_flags().items():
         if name in OPTIONS:
             assert OPTIONS[name].is_flag != flag.value_count, name
-            assert set(flag.names) <= set(OPTIONS), name
-        elif name not in ("-h", "--help"):
+            assert set(flag.names) <= set(OPTIONS) | variables, name
+        elif name not in ("-h", "--help", *variables):
             try:
                 said = flag.judge(name, ["64"] * flag.value_count)
             except click.UsageError as error:
