@@ -1,5 +1,7 @@
 """`strata cache list` and `strata cache clear`."""
 
+from pathlib import Path
+
 import pytest
 from click.testing import CliRunner
 
@@ -56,6 +58,20 @@ def test_list_names_the_model_of_the_state_and_the_converted_models(run, server,
     _, state, _, model = run("list").output.splitlines()
     assert "model.gguf: 6 files" in state
     assert model.split()[:4] == ["model", "3.0", "MiB", "models/owner--repo-Q4_0.gguf,"]
+
+
+@pytest.mark.parametrize("name", ["Coder", "large.gguf", "large", "models/large.gguf"])
+def test_one_models_state_is_listed_and_cleared(run, server, start, tmp_path, name):
+    server()
+    engine = start(fingerprint=b"other", model=Path("large.gguf"), alias="coder")
+    Chat(1).user_turn(engine)
+    engine.store.close()
+    _, state = run("list", name).output.splitlines()
+    assert "large.gguf (coder): 6 files" in state
+    assert (run("clear", "larg").exit_code, run("clear", name).exit_code) == (1, 0)
+    _, state, records = run("list").output.splitlines()
+    assert "model.gguf: 6 files" in state
+    assert "1 turns" in records
 
 
 def test_state_whose_model_was_not_noted_is_listed_too(run, server, tmp_path):

@@ -9,11 +9,14 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.cli.loop import FLAGS, ToolLoop
 from tests.support.agent import GREP, TOOLS, Agent, call_text, filler, forgetful, results, thought
 from tests.support.assets import scripted
+from tests.support.process import launch
 from tests.support.programs import program
 from tests.support.protocols import CHAT, MESSAGES, system, user
 from tests.support.server import serve
+from tests.support.sweeps import full_only
 
 MARKUP = "<img src=x onerror=alert(1)>"
 # No name resolves, so the browser's own background traffic goes nowhere.
@@ -74,6 +77,24 @@ def test_a_live_tool_loop(page, tmp_path):
             running.result()
         expect(rows.first).to_contain_text("to first token")
     expect(page.get_by_role("status")).to_have_text("Server unreachable")
+
+
+@full_only
+def test_models_are_listed_loaded_and_unloaded(page, tmp_path):
+    for name in (MARKUP, "small"):
+        (tmp_path / f"{name}.gguf").symlink_to(scripted())
+    with launch("--models-dir", tmp_path, *FLAGS, cache_dir=tmp_path / "cache") as server:
+        page.goto(server.url)
+        first, second = (page.locator("#models > li").nth(index) for index in range(2))
+        expect(first).to_contain_text(MARKUP)
+        first.get_by_role("button", name="Load").click()
+        expect(first).to_contain_text(re.compile(r"[1-9][\d.]* MiB on CPU\s*loaded"))
+        ToolLoop(0, model="small").play(server)
+        row = page.locator("#requests > li")
+        expect(row).to_contain_text(re.compile(r"small · python-httpx · [\d.]+ tokens a second"))
+        second.get_by_role("button", name="Unload").click()
+        expect(second.locator(".state")).to_have_text("unloaded")
+        expect(page.locator("main img")).to_have_count(0)
 
 
 def test_markup_stays_text(page, caplog):

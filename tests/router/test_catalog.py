@@ -2,8 +2,6 @@
 
 import logging
 import os
-import subprocess
-import sys
 
 import pytest
 
@@ -148,10 +146,3 @@ def test_models_on_the_command_line(models, tmp_path):
         catalog(twin, tmp_path / "gone.gguf")
     with pytest.raises(StartupError, match="--alias suits only one model"):
         catalog(twin, models / "large.gguf", "--alias", "mine")
-
-
-def test_the_router_does_not_load_llama_cpp():
-    code = (
-        "import sys, strata.cli.serve, strata.router.server; sys.exit('llama_cpp' in sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -3,13 +3,17 @@
 import json
 import shutil
 
+import psutil
 import pytest
 
 from tests.api.wire import PATHS, body, events_in
 from tests.cli.loop import FLAGS, ToolLoop
+from tests.models.mock_hub import hub
 from tests.router.conftest import statuses, wait_for_status, worker_of
 from tests.support.process import launch, wait_for
 from tests.support.sweeps import full_only
+
+__all__ = ["hub"]
 
 PRESET = """
 [large]
@@ -37,6 +41,7 @@ def server(models, home):
     with launch(*flags, *FLAGS[:-2], cache_dir=home / "cache") as one:
         one.http.headers["x-api-key"] = "ann"
         yield one
+        assert not any("libllama" in each.path for each in psutil.Process(one.pid).memory_maps())
         assert one.stop() == 0
     assert "Traceback" not in one.log
 
@@ -155,3 +160,19 @@ def test_models_that_do_not_fit_together_take_turns_and_a_default_answers(models
         answer = server.http.post(PATHS["chat"], content=json.dumps(body("chat", model="gpt-4")))
         assert answer.json()["model"] == "gpt-4"
         assert statuses(server) == {"large": "unloaded", "small": "loaded"}
+
+
+@full_only
+def test_a_presets_repository_is_downloaded_at_the_start_and_no_other(models, hub, tmp_path):
+    files = {"small-Q4_0.gguf": (models / "small.gguf").read_bytes()}
+    hub.repositories |= {"owner/named": files, "owner/other": files, "owner/section": files}
+    (preset := tmp_path / "models.ini").write_text("[a]\nhf = owner/named\n[owner/section]\nc = 99")
+    flags = "--models-preset", preset, *FLAGS
+    with launch(*flags, cache_dir=tmp_path / "cache", env=hub.variables) as server:
+        wait_for(hub.downloads, "the download")
+        ToolLoop(0, model="a").play(server)
+        for name, status in (("owner/other", 404), ("owner/section", 500)):
+            assert (
+                server.http.post(PATHS["chat"], json=body("chat", model=name)).status_code == status
+            )
+    assert all("owner/named" in path for path in hub.paths if "owner/" in path)

@@ -17,7 +17,7 @@ CHECKPOINT_BYTES = 64 * 1024
 
 def settings_in(folder, **changes):
     chosen = {"cache_dir": Path(folder) / "cache", "cache_ram_mib": 8192} | changes
-    return Settings(model=Path("model.gguf"), **chosen)
+    return Settings(**{"model": Path("model.gguf")} | chosen)
 
 
 def files_in(folder):

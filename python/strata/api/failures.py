@@ -110,7 +110,9 @@ def failure_response(http: Request[Any, Any, Any], error: Exception) -> Response
         return Response({}, status_code=_CLIENT_CLOSED_REQUEST)
     failure = failure_of(error)
     if failure.status == 413:
-        limit_mib = body_limit(http.app.state.service.sees_images) // MIB
+        # Behind the router, the request's own model may have the lower one.
+        sees_images = http.state.get("sees_images", http.app.state.service.sees_images)
+        limit_mib = body_limit(sees_images) // MIB
         failure = Failure(413, f"the body is larger than the limit of {limit_mib} MiB")
     # These hold the request's frames in a cycle, so its megabytes would wait for a collection.
     error.__traceback__ = error.__context__ = error.__cause__ = None

@@ -100,6 +100,8 @@ class Server(HttpServer):
 
     def must_stop(self) -> bool:
         if self.model_files.have_changed():
+            if self.service.settings.is_routed:
+                log.warning("a file of %s has changed", self.service.model_name)
             # Neither a reply nor state that the new weights had a part in may be kept.
             os._exit(1)
         if self._signals and not self.service.settings.is_routed:

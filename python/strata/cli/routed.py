@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-from strata.errors import StrataError
+from strata.errors import StartupError, StrataError
 from strata.monitor import configure_logging
 from strata.system.children import prepare_to_serve
 from strata.system.signals import on_stop_signals
@@ -34,6 +34,9 @@ def main(pipe: int, *others: int) -> None:
     def obey(method: str, arguments: tuple[Any, ...]) -> None:
         try:
             result = getattr(orders, method)(*arguments)
+        except StartupError as error:
+            # As its plain kind, since the router must not import the module of another.
+            result = StartupError(str(error))
         except StrataError as error:
             result = error
         router.send(result)

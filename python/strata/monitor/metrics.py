@@ -12,6 +12,7 @@ from strata.monitor.stats import CacheUsage, EngineStats
 
 # From a warm tool round on a GPU to a cold prefill of a full context on a CPU.
 SECONDS_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_BEFORE_A_MODEL = "refused_requests", "dropped_connections"
 
 
 class Metrics:
@@ -81,6 +82,9 @@ def exposition(
             loaded.add_metric([model], stats is not None)
         label = {"model": model} if labelled else {}
         for own in (*metrics.registry.collect(), *(_of_engine(stats) if stats else ())):
+            # The router itself only refuses.
+            if labelled and not model and not own.name.endswith(_BEFORE_A_MODEL):
+                continue
             family = families.setdefault(own.name, Metric(own.name, own.documentation, own.type))
             family.samples += (one._replace(labels=label | one.labels) for one in own.samples)
     return generate_latest(_Collected(families.values()))

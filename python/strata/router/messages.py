@@ -32,8 +32,8 @@ class Entry:
     # For `settings_from`. None if they are wrong, and the card says how.
     options: dict[str, Any] | None
     loads_at_start: bool = False
-    needs_download: bool = False
     sleep_idle_seconds: float | None = None
+    needs_download: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,15 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from strata.api.failures import UnknownModelError
 from strata.api.models import Card
 from strata.errors import InvalidRequestError, OverloadedError, StartupError
 from strata.monitor import Monitor
 from strata.monitor.stats import CacheUsage, EngineStats
-from strata.router.messages import Catalog, CommandLine
+from strata.router.messages import Catalog, CommandLine, Entry
 from strata.router.pool import Model, Pool
 from strata.router.relay import Monitors
 from strata.router.workers import Workers
@@ -35,14 +36,14 @@ class Models:
         )
         self.pool = Pool(settings, workers, self.budgets, monitors)
         self.all = {entry.card.id: Model(entry) for entry in catalog.entries}
+        # Also those that a reload took out, whose worker may still be running.
+        self._ever = dict(self.all)
+        # For the limit on a body, which is fixed.
+        self.sees_images = any(e.card.sees_images or e.needs_download for e in catalog.entries)
         self._reloading = asyncio.Lock()
         self._downloads: asyncio.Task[None] | None = None
         if (default := settings.routing.models_default) and self._find(default) is None:
             raise StartupError(f"--models-default {default!r} is no model; {self._choices}")
-
-    @property
-    def sees_images(self) -> bool:
-        return any(card.sees_images for card in self.cards())
 
     @property
     def default(self) -> Model | None:
@@ -91,14 +92,13 @@ class Models:
             finally:
                 self._workers.give_back(worker)
             entries = {entry.card.id: entry for entry in catalog.entries}
-            for id, model in self.all.items():
+            for id, model in self._ever.items():
                 if model.entry != entries.get(id):
-                    model.entry, model.error = entries.get(id, model.entry), None
+                    model.entry = entries.get(id, model.entry)
+                    model.error, model.is_outdated = None, True
                     if model.run:
                         self.pool.unload(model.run, "its file or preset has changed")
-                    else:
-                        model.loaded = None
-            self.all = {id: self.all.get(id) or Model(entry) for id, entry in entries.items()}
+            self.all = {id: self._ever.setdefault(id, Model(e)) for id, e in entries.items()}
             self._start_downloads()
             self.pool.notify()
 
@@ -111,11 +111,14 @@ class Models:
         while model := next((one for one in self.all.values() if one.entry.needs_download), None):
             if self.pool.is_stopping:
                 return
-            worker = self._workers.take()
+            worker, entry = self._workers.take(), model.entry
             try:
-                model.entry = await worker.ask("download", model.entry)
+                fetched = await worker.ask("download", entry)
             except StartupError as error:
-                model.entry, model.error = replace(model.entry, needs_download=False), str(error)
+                log.warning("cannot download %s: %s", model.id, error)
+                fetched = Entry(replace(entry.card, error=str(error)), None)
+            if model.entry == entry:
+                model.entry = fetched
             self.pool.notify()
             await worker.stop()
 

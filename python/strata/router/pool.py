@@ -49,6 +49,8 @@ class Model:
     error: str | None = None
     # What its last worker reported.
     loaded: Loaded | None = None
+    # Its entry has changed since.
+    is_outdated: bool = False
     run: "Run | None" = None
     used_at: float = 0.0
 
@@ -58,7 +60,7 @@ class Model:
 
     @property
     def card(self) -> Card:
-        card = self.loaded.card if self.loaded else self.entry.card
+        card = self.loaded.card if self.loaded and not self.is_outdated else self.entry.card
         memory = card.memory_bytes if self.status == "loaded" else {}
         return replace(
             card, status=self.status, error=self.error or card.error, memory_bytes=memory
@@ -81,7 +83,7 @@ class Run:
     # The model's status once it has stopped, which it does when it has no user left.
     stops_as: Status | None = None
     # For those who waited for it in vain.
-    failure: StrataError | None = None
+    failure: StartupError | None = None
     has_ended: bool = False
 
     @property
@@ -114,7 +116,7 @@ class Pool:
         try:
             await self._wait(lambda: run.is_ready or run.failure is not None)
             if run.failure:
-                raise type(run.failure)(str(run.failure))
+                raise StartupError(*run.failure.args)
             yield run
         finally:
             run.users, model.used_at = run.users - 1, monotonic()
@@ -173,7 +175,7 @@ class Pool:
 
     def _start(self, model: Model, *, may_evict: bool) -> Run:
         if model.entry.options is None:
-            raise StartupError(f"the model {model.id!r} cannot be loaded: {model.card.error}")
+            raise _failure(model, model.card.error)
         model.run = run = Run(model, may_evict)
         model.status, model.error = "loading", None
         self.runs[run] = asyncio.create_task(self._live(run))
@@ -196,10 +198,10 @@ class Pool:
             if not (isinstance(error, _UnwantedError) or is_called_off):
                 reason = model.error = str(error)
                 log.error("%s failed: %s", model.id, error)
-            run.failure = StartupError(f"the model {model.id!r} cannot be loaded: {error}")
         finally:
-            run.is_draining = True
+            run.is_draining, run.failure = True, _failure(model, reason)
             if run.worker:
+                self.notify()
                 await run.worker.stop(has_state=run.is_ready)
             await asyncio.to_thread(self._budgets.leave, model.id)
             self._monitors.ended(model.id, reason)
@@ -210,9 +212,11 @@ class Pool:
     async def _load(self, run: Run) -> Worker:
         model = run.model
         self._go_on(run)
+        if (entry := model.entry).options is None:
+            raise StartupError(entry.card.error)
         run.worker = worker = self._workers.take()
         # First, so that a model whose file is gone costs no other its place.
-        await worker.ask("find", model.entry)
+        await worker.ask("find", entry)
         most = self._settings.routing.models_max
         while others := self._others():
             is_full = 0 < most <= len(others)
@@ -221,7 +225,7 @@ class Pool:
             await self._evict_one(run)
         self._go_on(run)
         model.loaded = await worker.ask("load", _reports(self._others()))
-        run.is_ready, model.status = True, "loaded"
+        run.is_ready, model.status, model.is_outdated = True, "loaded", model.entry != entry
         model.used_at = self._loaded_at = monotonic()
         log.info("loaded %s", model.id)
         self.notify()
@@ -252,6 +256,10 @@ class Pool:
         self.unload(chosen := victim(), f"{run.model.id} needs the room")
         await self.until(lambda: chosen.has_ended)
         self._go_on(run)
+
+
+def _failure(model: Model, reason: str | None) -> StartupError:
+    return StartupError(f"the model {model.id!r} cannot be loaded: {reason}")
 
 
 def _is_open(run: Run | None) -> bool:

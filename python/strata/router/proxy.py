@@ -71,7 +71,7 @@ class Exchange:
         headers = [(name, value) for name, value in scope["headers"] if name not in _OF_ONE_HOP]
         if self._opened:
             headers.append((OPENED_HEADER.encode(), msgspec.json.encode(self._opened)))
-        url = httpx.URL("http://localhost", path=scope["path"], query=scope["query_string"])
+        url = httpx.URL("http://localhost", path=scope["path"])
         body = self._http.state.get("body", b"")
         request = httpx.Request(self._http.method, url, headers=headers, content=body)
         async with aclosing(await run.worker.http.handle_async_request(request)) as response:

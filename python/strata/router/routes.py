@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 from litestar import delete, get, post, route
+from litestar.exceptions import HTTPException
 from litestar.response import Stream
 from litestar.types import ASGIApp, ControllerRouterHandler, Receive, Scope, Send
 from msgspec import Struct
@@ -14,6 +15,7 @@ from strata import __version__
 from strata.api import chat, completions, messages, responses
 from strata.api.body import read_body
 from strata.api.failures import ClientLeftError
+from strata.api.limits import body_limit
 from strata.api.respond import STREAM_HEADERS, Http, Translate, while_connected
 from strata.api.writer import Json
 from strata.errors import InvalidRequestError, StartupError
@@ -39,6 +41,9 @@ class _Addressed(Struct):
 async def forward(request: Http) -> ASGIApp:
     body = await read_body(request, _Addressed)
     model = _models(request).named(body.model or request.query_params.get("model"))
+    if len(request.state.body) > body_limit(model.card.sees_images):
+        request.state.sees_images = False
+        raise HTTPException(status_code=413)
     path = request.scope["path"].removeprefix("/v1")
     translate = _STREAMS.get(path) if body.stream is True else None
     return _exchange(request, model, translate, _may_load(request))

@@ -1,5 +1,6 @@
 """The router's start and end."""
 
+import asyncio
 import logging
 import signal
 import socket
@@ -56,7 +57,6 @@ class Router(HttpServer):
     async def close(self) -> None:
         log.info("stopping: ending requests and saving state")
         await self._models.pool.close()
-        await self._workers.stop()
 
     def _signalled(self, number: int, _frame: FrameType | None) -> None:
         # A terminal that closes may send two SIGHUPs.
@@ -73,7 +73,7 @@ def run(command_line: CommandLine, listener: socket.socket, lock: FolderLock | N
         sockets = Path(opened.enter_context(TemporaryDirectory(prefix="strata-")))
         sharing = opened.enter_context(closing(Sharing(sockets)))
         workers = Workers(sockets, sharing, lock, command_line.options["verbose"])
-        opened.callback(workers.kill)
+        opened.callback(lambda: asyncio.run(workers.stop()))
         # Finding a model takes llama.cpp, which stays out of this process.
         finder = workers.take()
         catalog: Catalog = finder.call("catalog", command_line, True)

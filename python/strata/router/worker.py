@@ -4,6 +4,7 @@ import asyncio
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -27,7 +28,7 @@ class Worker:
             descriptors = [theirs.fileno(), *inherited]
             self.process = start_child("strata.cli.routed", descriptors, start_new_session=True)
         self._pipe.send(greeting)
-        self._lock = threading.Lock()
+        self._socket, self._lock = Path(greeting.socket_path), threading.Lock()
         self._threads = ThreadPoolExecutor(2, "strata-worker")
         self.ended: Future[int] = self._threads.submit(self.process.wait)
         # A connection for each request, since closing it is what cancels one.
@@ -56,10 +57,11 @@ class Worker:
     async def stop(self, *, has_state: bool = False) -> None:
         """One that `has_state` is given the time to end its requests and save it."""
         self.process.terminate()
-        ended = asyncio.wrap_future(self.ended)
+        ended = asyncio.shield(asyncio.wrap_future(self.ended))
         await asyncio.wait([ended], timeout=_STOP_SECONDS if has_state else _TIDY_SECONDS)
         self.process.kill()
         await ended
         self._threads.shutdown(wait=False)
+        self._socket.unlink(missing_ok=True)
         with self._lock:
             self._pipe.close()

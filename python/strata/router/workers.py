@@ -1,9 +1,11 @@
 """Making workers. One always waits with its imports done, which takes a second off a swap."""
 
 import asyncio
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from strata.errors import StartupError
 from strata.router.messages import Greeting
 from strata.router.shared import Sharing
 from strata.router.worker import Worker
@@ -21,18 +23,13 @@ class Workers:
         self._living: list[Worker] = []
 
     def take(self) -> Worker:
-        self.prepare()
-        assert self._spare
-        worker, self._spare = self._spare, None
-        return worker
+        spare, self._spare = self._spare, None
+        return spare if spare and not spare.ended.done() else self._new()
 
     def prepare(self) -> None:
-        if self._spare is None or self._spare.ended.done():
-            sharing = self._sharing
-            greeting = Greeting(self._verbose, sharing.address, sharing.key, next(self._paths))
-            # So that no other server takes the cache folder while a worker may still write to it.
-            self._spare = Worker(greeting, self._lock.descriptors() if self._lock else [])
-            self._living = [one for one in self._living if not one.ended.done()] + [self._spare]
+        # The next load says what is wrong.
+        with suppress(StartupError):
+            self._spare = self._spare or self._new()
 
     def give_back(self, worker: Worker) -> None:
         """One that has loaded no model."""
@@ -46,3 +43,14 @@ class Workers:
 
     async def stop(self) -> None:
         await asyncio.gather(*(worker.stop() for worker in self._living))
+
+    def _new(self) -> Worker:
+        sharing = self._sharing
+        greeting = Greeting(self._verbose, sharing.address, sharing.key, next(self._paths))
+        try:
+            # So that no other server takes the cache folder while a worker may still write to it.
+            worker = Worker(greeting, self._lock.descriptors() if self._lock else [])
+        except OSError as error:
+            raise StartupError(f"cannot start a process: {error.strerror}") from error
+        self._living = [one for one in self._living if not one.ended.done()] + [worker]
+        return worker

@@ -98,7 +98,7 @@ def _state_files(cache_dir: Path, model: str | None) -> list[ListedFile]:
     if model is None:
         return list(list_files(root))
     # A path stands for its file, and a repository's name comes without a quantisation.
-    meant = {_bare(name) for name in (model, Path(model).name, model.rpartition(":")[0])}
+    meant = {_bare(name) for name in (model, Path(model).name, model.rpartition(":")[0]) if name}
     folders = (one for one in list_folders(root) if meant.intersection(map(_bare, names_of(one))))
     return [file for folder in folders for file in list_files(root, folder.name)]
 
