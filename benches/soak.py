@@ -28,12 +28,13 @@ from strata.cli.supervisor import CRASH_WINDOW_SECONDS, MAX_CRASHES
 from strata.settings import MIB
 from tests.api.past_limits import SCHEMAS
 from tests.cli.loop import ToolLoop
-from tests.support.assets import scripted
+from tests.support.assets import CACHE, scripted
 from tests.support.cold import TOLERANCE, WITH_IDS, ColdModel
 from tests.support.process import EXACT, ServerProcess, launch
 from tests.support.protocols import CHAT, RESPONSES, user
 
 FLAGS = (*EXACT, "--ctx-size", 8192, "--cache-ram", 64, "--cache-disk", 128)
+LOG = CACHE / "soak.log"
 DISK_MIB = 256
 ROUNDS = 8
 COLD_SHARE = 0.2
@@ -197,6 +198,7 @@ def main(minutes: float, agents: int, models: int) -> None:
         files = [shutil.copyfile(scripted(), copies / f"model-{n}.gguf") for n in range(models)]
         flags = *FLAGS, "--models-max", 2, "--api-key", ",".join([*KEYS, STRANGER])
         server = opened.enter_context(launch(*files, *flags, cache_dir=folder / "cache"))
+        opened.callback(lambda: LOG.write_text(server.log))
         soak = Soak(server, folder, 60 * minutes)
         conversations = (lambda agent=agent: soak.converse(agent) for agent in range(agents))
         others = soak.watch_memory, soak.make_trouble, soak.send_oversized, soak.look_for_leaks
@@ -220,7 +222,7 @@ def main(minutes: float, agents: int, models: int) -> None:
         "a worker was left behind": any(process.is_running() for process in soak.processes),
         "a reply differs from a cold read": error > TOLERANCE,
         "memory keeps growing": quarters[3] > MAX_GROWTH * quarters[2],
-        "the server logged an exception": "Traceback" in server.log,
+        f"the server logged an exception: see {LOG}": "Traceback" in server.log,
         f"the server's exit status was {status}": status,
     }
     if found := [fault for fault, is_there in faults.items() if is_there]:

@@ -91,8 +91,8 @@ class _ScriptedSampler:
 
 
 class _RecordingMonitor(Monitor):
-    def __init__(self):
-        super().__init__()
+    def __init__(self, model):
+        super().__init__(model=model)
         self.endings = {}
         self.read_ahead_tokens = 0
 
@@ -111,7 +111,7 @@ class RunningServer:
         self.decoded_by_id = Counter()
         self.decode_delay_seconds = 0.0
         self._scripts = deque()
-        self.monitor = _RecordingMonitor()
+        self.monitor = _RecordingMonitor(settings.alias or settings.model.stem)
         with _watching_new_contexts(self):
             self.service = open_service(settings, self.monitor)
         self.decoded_tokens = 0

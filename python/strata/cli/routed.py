@@ -21,13 +21,14 @@ def main(pipe: int, *others: int) -> None:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(all_threads=False)
     prepare_to_serve()
-    on_stop_signals(signal.default_int_handler)
     router = Connection(pipe)
     greeting = router.recv()
     # First, since llama.cpp looks for devices as it is imported.
     configure_logging(verbose=greeting.verbose)
     from strata.cli.orders import Orders
 
+    # So that a conversion that is abandoned removes its files.
+    on_stop_signals(signal.default_int_handler)
     orders = Orders(greeting)
     queue: SimpleQueue[tuple[str, tuple[Any, ...]]] = SimpleQueue()
 
