@@ -140,6 +140,16 @@ def test_a_running_reply_is_not_cut_off(server, models):
 
 
 @full_only
+def test_a_client_that_has_stopped_reading_does_not_keep_its_model_loaded(server):
+    megabytes = {"max_tokens": 3900, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+    request = body("chat", model="small", stream=True, **megabytes)
+    server.http.get("/props?model=small")
+    with server.http.stream("POST", PATHS["chat"], json=request) as stream:
+        ToolLoop(8, model="large").play(server)
+        assert len(stream.read()) > 6_000_000
+
+
+@full_only
 def test_a_client_that_leaves_while_it_waits_costs_no_model_its_place(server, models):
     def stream_of(model, **fields):
         request = body("chat", model=model, stream=True, **fields)

@@ -5,7 +5,7 @@ from contextlib import aclosing, suppress
 
 import httpx
 import msgspec
-from litestar.types import Send
+from litestar.types import Message, Send
 
 from strata.api.failures import Failure, failure_of
 from strata.api.respond import OPENED_HEADER, STREAM_HEADERS, Http, Opened, Translate
@@ -29,13 +29,29 @@ class Exchange:
     writer goes on from there. `translate` is None for a request that has no such stream.
     """
 
-    def __init__(self, http: Http, send: Send, translate: Translate | None) -> None:
-        self._http, self._send, self._translate = http, send, translate
+    def __init__(self, http: Http, translate: Translate | None) -> None:
+        self._http, self._translate = http, translate
+        # Unbounded, so that a client which has stopped reading does not keep its model loaded.
+        self._outbox: asyncio.Queue[Message | None] = asyncio.Queue()
         self._opened: Opened | None = None
         self._writer: Writer | None = None
         self._has_started = False
 
-    async def run(self, pool: Pool, model: Model, may_load: bool) -> None:
+    async def run(self, pool: Pool, model: Model, may_load: bool, send: Send) -> None:
+        async def deliver() -> None:
+            while message := await self._outbox.get():
+                await send(message)
+
+        delivering = asyncio.create_task(deliver())
+        try:
+            await self._answer(pool, model, may_load)
+            self._outbox.put_nowait(None)
+            await delivering
+            await send({"type": "http.response.body", "body": b"", "more_body": False})
+        finally:
+            delivering.cancel()
+
+    async def _answer(self, pool: Pool, model: Model, may_load: bool) -> None:
         try:
             try:
                 await self._through(pool, model, may_load)
@@ -45,10 +61,9 @@ class Exchange:
         except (StrataError, httpx.TransportError) as error:
             if isinstance(error, httpx.TransportError):
                 error = OverloadedError(f"the process of the model {model.id!r} has ended")
-            if not (self._has_started and self._translate):
+            if not self._has_started:
                 raise error from None
             await self._fail(model, failure_of(error))
-        await self._send({"type": "http.response.body", "body": b"", "more_body": False})
 
     async def _through(self, pool: Pool, model: Model, may_load: bool) -> None:
         beating = asyncio.create_task(self._beat(model))
@@ -79,9 +94,9 @@ class Exchange:
             self._http.state.was_queued = True
             kept = [pair for pair in response.headers.raw if pair[0].lower() not in _OF_ONE_HOP]
             if response.headers.get("content-type", "").startswith(_EVENT_STREAM):
-                await self._start(response.status_code, kept)
+                self._start(response.status_code, kept)
                 async for frames in response.aiter_raw():
-                    await self._write(frames)
+                    self._write(frames)
                 return
             content = await response.aread()
         if self._has_started:
@@ -90,10 +105,8 @@ class Exchange:
             failure = Failure(status, error["message"], error.get("param"), error.get("code"))
             await self._fail(run.model, failure)
         else:
-            await self._start(
-                response.status_code, [*kept, (b"content-length", b"%d" % len(content))]
-            )
-            await self._write(content)
+            self._start(response.status_code, [*kept, (b"content-length", b"%d" % len(content))])
+            self._write(content)
 
     async def _beat(self, model: Model) -> None:
         # What is wrong with a request is for its worker to say.
@@ -107,8 +120,8 @@ class Exchange:
                     self._opened, self._writer = await self._open(model)
                     self._writer.begin()
                     headers = {"Content-Type": _EVENT_STREAM, **STREAM_HEADERS}.items()
-                    await self._start(200, [(k.lower().encode(), v.encode()) for k, v in headers])
-                await self._write(self._writer.take_frames())
+                    self._start(200, [(k.lower().encode(), v.encode()) for k, v in headers])
+                self._write(self._writer.take_frames())
 
     async def _open(self, model: Model) -> tuple[Opened, Writer]:
         assert self._translate
@@ -117,14 +130,19 @@ class Exchange:
         return opened, writer_for(opened)
 
     async def _fail(self, model: Model, failure: Failure) -> None:
+        if not self._translate:
+            self._write(b"data: %b\n\n" % msgspec.json.encode(failure.for_openai()))
+            return
         writer = self._writer or (await self._open(model))[1]
         writer.fail(failure)
-        await self._write(writer.take_frames())
+        self._write(writer.take_frames())
 
-    async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+    def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         if not self._has_started:
             self._has_started = True
-            await self._send({"type": "http.response.start", "status": status, "headers": headers})
+            self._outbox.put_nowait(
+                {"type": "http.response.start", "status": status, "headers": headers}
+            )
 
-    async def _write(self, data: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+    def _write(self, data: bytes) -> None:
+        self._outbox.put_nowait({"type": "http.response.body", "body": data, "more_body": True})

@@ -148,9 +148,9 @@ def _exchange(http: Http, model: Model, translate: Translate | None, may_load: b
     http.state.monitor = models.monitor_of(model)
 
     async def answer(_scope: Scope, _receive: Receive, send: Send) -> None:
-        exchange = Exchange(http, send, translate)
+        exchange = Exchange(http, translate).run(models.pool, model, may_load, send)
         with suppress(ClientLeftError):
-            await while_connected(http, exchange.run(models.pool, model, may_load))
+            await while_connected(http, exchange)
 
     return answer
 
