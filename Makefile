@@ -14,8 +14,9 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell getconf _NPROCESSORS_ONLN)
 
 .PHONY: run test test-full lint backend test-device test-clients test-trained bench bench-core soak
 
+# The agent may run make itself, which must not take this one's variables.
 run: .venv/installed
-	@exec $(BIN)/strata $(if $(AGENT),launch "$(AGENT)",serve) $(if $(MODEL),"$(MODEL)") $(ARGS)
+	@unset MAKEFLAGS MAKELEVEL AGENT MODEL ARGS; exec $(BIN)/strata $(if $(AGENT),launch "$(AGENT)",serve) $(if $(MODEL),"$(MODEL)") $(ARGS)
 
 test: .venv/installed-dev
 	cargo test --quiet

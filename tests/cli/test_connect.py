@@ -10,7 +10,7 @@ from copy import deepcopy
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from threading import Thread
-from urllib.parse import unquote
+from urllib.parse import parse_qs, urlsplit
 
 import psutil
 import pytest
@@ -27,8 +27,8 @@ ODD_NAME = "a/b 'c' \"d\" $(echo e) `f` \\ {env:HOME} {file:g}\n\t\x1b[1m\x7f é
 FITTED_TOKENS = 50_000
 UNLOADED = [
     {"id": "embedder", "architecture": {"output_modalities": ["embedding"]}},
-    {"id": "a&b c", "aliases": ["big"], "context_length": 262144},
-    {"id": "small", "context_length": 8192},
+    {"id": "a&b c", "aliases": ["big"], "context_length": 262144, "status": {"value": "unloaded"}},
+    {"id": "small", "context_length": 8192, "status": {"value": "sleeping"}},
 ]
 
 
@@ -43,9 +43,10 @@ class Handler(BaseHTTPRequestHandler):
     def _answer(self):
         if not self.path.startswith("/props?model="):
             return {"data": self.server.models}
-        name = unquote(self.path.partition("=")[2])
+        (name,) = parse_qs(urlsplit(self.path).query)["model"]
         (entry,) = (entry for entry in self.server.models if entry["id"] == name)
-        entry.setdefault("meta", {"n_ctx": FITTED_TOKENS})
+        if entry.pop("status", None):
+            entry["context_length"] = FITTED_TOKENS
         return {"model_path": "served.gguf"}
 
     def log_message(self, *_):
@@ -56,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
 def listening(name="m", context=65536, statuses=(), others=()):
     """Lists its models, after answering with `statuses`. A status of 0 closes the connection."""
     with HTTPServer(("127.0.0.1", 0), Handler) as mock:
-        mock.models = [*deepcopy(others), {"id": name, "meta": {"n_ctx": context}}]
+        mock.models = [*deepcopy(others), {"id": name, "context_length": context}]
         mock.statuses, mock.keys = list(statuses), []
         yield mock
 
@@ -302,7 +303,7 @@ def compacts_at(client, result, context):
     ("client", "too_small", "advised", "least"),
     [
         ("claude", 32768, 49152, 40960),
-        ("codex", 16384, 32768, 20480),
+        ("codex", 16384, 32768, 24576),
         ("opencode", 16384, 32768, 24576),
         ("pi", 16384, 32768, 20480),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import stat
@@ -32,7 +33,7 @@ signal.signal(signal.SIGINT, signal.SIG_DFL)
 print("started", flush=True)
 for line in sys.stdin:
     http = HTTPConnection(os.environ["ANTHROPIC_BASE_URL"].removeprefix("http://"))
-    body = json.dumps({"prompt": line * 100, "max_tokens": 1})
+    body = json.dumps({"model": os.environ["ANTHROPIC_MODEL"], "prompt": line * 100})
     http.request("POST", "/v1/completions", body, {"content-type": "application/json"})
     print(http.getresponse().status, flush=True)
 sys.exit(7)
@@ -57,7 +58,7 @@ class Launches:
             self._port = free.getsockname()[1]
 
     def start(self, *words):
-        flags = "--port", self._port, "--cache-dir", self.cache, "--ctx-size", 2048, *EXACT
+        flags = "--port", self._port, "--cache-dir", self.cache, "-c", 2048, "-n", 1, *EXACT
         command = [*STRATA, "launch", "claude", *map(str, (*words, *flags))]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         return subprocess.Popen(command, env=environment(), process_group=0, text=True, **pipes)
@@ -139,6 +140,24 @@ def test_a_model_that_cannot_be_loaded_starts_no_agent(launches, tmp_path):
     assert errors.endswith("Error: the server did not start\n")
 
 
+@pytest.mark.full_only
+def test_a_server_is_started_for_several_models(launches, tmp_path):
+    (folder := tmp_path / "models").mkdir()
+    large, small = (shutil.copy(scripted(), folder / f"{name}.gguf") for name in ("large", "small"))
+    (folder / "broken.gguf").write_bytes(b"GGUF")
+    in_folder = "--models-dir", folder, "--no-models-autoload"
+    for words in [(large, "--small-model", small), ("large", "--small-model", "small", *in_folder)]:
+        agent = launches.start(*words)
+        assert has_started(agent), agent.stderr.read()
+        variables = psutil.Process(agent.pid).environ()
+        assert variables["ANTHROPIC_MODEL"] == "large"
+        assert variables["ANTHROPIC_DEFAULT_HAIKU_MODEL"] == "small"
+        assert gets_a_reply(agent)
+        agent.kill()
+        assert "Traceback" not in launches.log_at_the_end()
+    assert "broken.gguf" in launches.start("broken", *in_folder).communicate()[1].splitlines()[-1]
+
+
 @pytest.fixture
 def run(monkeypatch):
     """Up to the agent's start, on a server that is running."""
@@ -168,7 +187,7 @@ def test_the_users_arguments_come_last_and_the_key_is_in_none(run, agent, tmp_pa
 
 
 def test_a_name_is_text_for_codex(run):
-    lines = [word.removeprefix("--config=") for word in run("codex", name=ODD_NAME).command[1:]]
+    lines = [word.removeprefix("--config=") for word in run("codex", name=ODD_NAME).command[2:]]
     assert tomllib.loads("\n".join(lines))["model"] == ODD_NAME
 
 
@@ -187,8 +206,9 @@ def test_a_running_server_must_have_the_model_that_is_named(run, tmp_path):
     for name in ("served.gguf", "small.gguf"):
         (tmp_path / name).write_bytes(b"GGUF")
     assert run("claude", tmp_path / "served.gguf").variables["ANTHROPIC_MODEL"] == "m"
-    chosen = run("claude", tmp_path / "small.gguf", others=UNLOADED)
-    assert chosen.variables["ANTHROPIC_MODEL"] == "small"
+    chosen = run("claude", tmp_path / "served.gguf", "-c", 4096, name="served", others=UNLOADED)
+    assert chosen.variables["ANTHROPIC_MODEL"] == "served"
+    assert "keeps the flags that it started with" in chosen.stderr
     for other in (tmp_path / "small.gguf", "owner/repo"):
         result = run("claude", other)
         assert (result.exit_code, result.command) == (1, None)

@@ -74,7 +74,7 @@ class Agent:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
 
-    def run(self, command, variables=None):
+    def run(self, command, variables=None, stdin=subprocess.DEVNULL):
         """In `home`/project."""
         project = Path(self.home, "project")
         project.mkdir(parents=True, exist_ok=True)
@@ -82,7 +82,7 @@ class Agent:
             command,
             cwd=project,
             env=self._environment() | (variables or {}),
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

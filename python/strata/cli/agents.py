@@ -24,6 +24,8 @@ def _claude(server: Server) -> Invocation:
     settings = {
         # The user's settings beat the process's variables, and these beat those.
         "env": variables,
+        # A full id, such as claude-opus-4-6, would bring a larger context and a longer prompt.
+        "availableModels": [variables["ANTHROPIC_MODEL"], *(m.name for m in server.models[1:])],
         # It needs one of Anthropic's models.
         "permissions": {"disableAutoMode": "disable"},
     }
@@ -34,7 +36,8 @@ def _codex(server: Server) -> Invocation:
     variable = "STRATA_CODEX_KEY"
     settings = recipes.codex_settings(server) | {"model_providers.strata.env_key": variable}
     overrides = [f"--config={name}={recipes.toml(value)}" for name, value in settings.items()]
-    return Invocation(overrides, {variable: server.api_key})
+    # Its shared background process could not take these, and Codex would warn of that.
+    return Invocation(["--no-daemon", *overrides], {variable: server.api_key})
 
 
 def _opencode(server: Server) -> Invocation:

@@ -34,12 +34,10 @@ _CONNECT_TIMEOUT_SECONDS = 2
 _DETACH = "import subprocess, sys; print(subprocess.Popen(sys.argv[1:], stdout=sys.stderr).pid)"
 
 
-def join(
-    host: str, port: int, words: Sequence[str], prepare: Callable[[], None]
-) -> Callable[[], None] | None:
+def join(host: str, port: int, prepare: Callable[[], Sequence[str]]) -> Callable[[], None] | None:
     """Have a server on the port for as long as this process lives.
 
-    If it must be started, `prepare` runs first, and the result shows its log's new lines.
+    If it must be started, `prepare` gives its words, and the result shows its log's new lines.
     """
     folder = own_folder(f"port-{port}")
     gate = filelock.FileLock(folder / _GATE)
@@ -54,8 +52,7 @@ def join(
             print(os.getpid(), file=agents)
         if _is_listening(host, port):
             return None
-        prepare()
-        show_log = _start(folder, [str(offset), *words])
+        show_log = _start(folder, [str(offset), *prepare()])
         while not _is_listening(host, port):
             show_log()
             time.sleep(_POLL_SECONDS)

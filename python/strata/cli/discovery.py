@@ -54,7 +54,7 @@ class Remote:
 
     def props(self, model: str) -> Any:
         """A server with several models first loads this one."""
-        return self._get(f"/props?model={quote(model)}")
+        return self._get(f"/props?model={quote(model)}&autoload=true")
 
     def _get(self, path: str) -> Any:
         """Directly: a proxy set for the internet cannot reach the server, and would see the key."""
@@ -77,11 +77,19 @@ class Remote:
                 if response.status == HTTPStatus.OK:
                     return json.loads(body)
                 if response.status != HTTPStatus.SERVICE_UNAVAILABLE:
-                    advice = "; give its key with --api-key" if response.status == 401 else ""
-                    answer = f"HTTP {response.status}{advice}"
+                    answer = f"HTTP {response.status}{_advice(response.status, body)}"
                     raise click.ClickException(f"{self.url} answered with {answer}")
                 self._waiting()
             time.sleep(_PAUSE_SECONDS)
+
+
+def _advice(status: int, body: bytes) -> str:
+    if status == HTTPStatus.UNAUTHORIZED:
+        return "; give its key with --api-key"
+    try:
+        return f": {printable(json.loads(body)['error']['message'])}"
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return "; if that is another program, see --port"
 
 
 def _modalities(entry: Entry, side: str) -> list[str]:
@@ -89,8 +97,13 @@ def _modalities(entry: Entry, side: str) -> list[str]:
 
 
 def _model(entry: Entry) -> Model:
-    context = entry.get("meta", {}).get("n_ctx") or entry["context_length"]
-    return Model(entry["id"], int(context), _modalities(entry, "input"))
+    return Model(entry["id"], int(entry["context_length"]), _modalities(entry, "input"))
+
+
+def _readiness(entry: Entry) -> int:
+    """0 if it is loaded, and most if it has failed to load."""
+    status = entry.get("status", {"value": "loaded"})
+    return 3 if status.get("failed") else {"loaded": 0, "unloaded": 2}.get(status["value"], 1)
 
 
 @contextmanager
@@ -126,16 +139,15 @@ def describe(
                 raise click.ClickException(f"{remote.url} does not serve {name}, only: {listed}")
             return id
 
-        loaded = (id for id, entry in entries.items() if "meta" in entry)
-        first = id_of(model) if model else next(loaded, next(iter(entries)))
+        first = id_of(model) if model else min(entries, key=lambda id: _readiness(entries[id]))
         small = id_of(small_model) if small_model else first
-        if "meta" not in entries[first]:
+        if _readiness(entries[first]):
             # Only loading tells how much context fits.
             remote.props(first)
             entries = remote.models()
-        models = [
-            CLIENTS[client].fitted(_model(e)) for e in (entries.pop(first), *entries.values())
-        ]
+        # One that could not even be found has no context.
+        listing = entries.pop(first), *(e for e in entries.values() if e["context_length"])
+        models = [CLIENTS[client].fitted(_model(entry)) for entry in listing]
     if entries:
         click.echo(f"The server's models: {listed}. Starting with {printable(first)}.", err=True)
     if small != first and not CLIENTS[client].has_small_tasks:

@@ -6,13 +6,14 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import click
 
 from strata.cli import background
 from strata.cli.agents import AGENTS
-from strata.cli.command import settings_from
+from strata.cli.command import TYPED, settings_from
 from strata.cli.connect import SMALL_MODEL, URL
 from strata.cli.discovery import Remote, base_url, describe, own_host
 from strata.cli.recipes import Server
@@ -20,6 +21,9 @@ from strata.cli.serve import serve
 from strata.errors import StartupError
 from strata.monitor import configure_logging
 from strata.system.signals import IS_POSIX
+
+Options = dict[str, Any]
+_FOR_A_RUNNING_SERVER = {"model", "host", "port", "api_keys", "api_key_file"}
 
 
 class _Launch(click.Command):
@@ -59,39 +63,61 @@ def launch(agent: str, arguments: list[str], **choices: Any) -> None:
 
 def _server(agent: str, words: tuple[str, ...], url: str | None, small_model: str | None) -> Server:
     try:
-        options = serve.make_context("strata serve", list(words)).params
+        parsed = serve.make_context("strata serve", list(words))
     except click.UsageError as error:
         advice = f"Arguments for {agent} go after --."
         raise click.UsageError(f"{error.format_message()}\n{advice}") from error
+    options = parsed.params
     host, port, model = own_host(options["host"]), options["port"], options["model"]
     if not port:
         raise click.BadParameter("the agent needs a fixed port", param_hint="--port")
-
-    def download() -> None:
-        # Here, where there is a terminal for its progress.
-        configure_logging()
-        settings_from(**options)
-
-    show_log = None if url else background.join(host, port, words, download)
+    show_log = None
+    if not url:
+        prepare = partial(_prepare, words, options, small_model)
+        show_log = background.join(host, port, prepare)
     remote = Remote(base_url(url, host, port), next(iter(options["api_keys"]), ""), show_log)
-
-    def identify(name: str, ids: list[str]) -> str:
-        """By its file, since a name tells neither the quantisation nor an alias."""
-        from strata.models import resolve
-
-        with suppress(StartupError):
-            found = resolve(name, options["cache_dir"], offline=True)
-            if len(ids) > 1:
-                return found.name
-            if remote.props(ids[0])["model_path"] == found.path.name:
-                return ids[0]
-        return name
-
+    if not show_log and parsed.meta[TYPED].keys() - _FOR_A_RUNNING_SERVER:
+        click.echo(f"The server at {remote.url} keeps the flags that it started with.", err=True)
     try:
-        return describe(remote, agent, model, small_model, identify)
+        return describe(remote, agent, model, small_model, partial(_identify, remote, options))
     finally:
         if show_log:
             show_log()
+
+
+def _for_serve(words: tuple[str, ...], options: Options, small: str | None) -> tuple[str, ...]:
+    model, routing = options["model"], options["routing"]
+    if routing.models_dir or routing.models_preset:
+        # MODEL and the small one are names of those.
+        return words[1:] if words[:1] == (model,) else words
+    if small in (None, model, *routing.more_models):
+        return words
+    from strata.models import DEFAULT_MODEL
+
+    return (*words, str(small)) if model else (*words, DEFAULT_MODEL, str(small))
+
+
+def _prepare(words: tuple[str, ...], options: Options, small: str | None) -> tuple[str, ...]:
+    """Download here, where there is a terminal for the progress. Gives the words for the server."""
+    words = _for_serve(words, options, small)
+    options = serve.make_context("strata launch", list(words)).params
+    models = [options["model"], *options["routing"].more_models]
+    configure_logging()
+    for model in filter(None, models) if options["routing"].has_several else models:
+        settings_from(**options | {"model": model})
+    return words
+
+
+def _identify(remote: Remote, options: Options, name: str, ids: list[str]) -> str:
+    """By its file, since a name tells neither the quantisation nor an alias."""
+    from strata.models import resolve
+
+    with suppress(StartupError):
+        found = resolve(name, options["cache_dir"], offline=True)
+        id = found.name if len(ids) > 1 else ids[0]
+        if id in ids and remote.props(id)["model_path"] == found.path.name:
+            return id
+    return name
 
 
 def _become(command: list[str], environment: dict[str, str]) -> NoReturn:

@@ -280,7 +280,7 @@ class Client:
 
 CLIENTS = {
     "claude": Client(claude, 15_000, 13_000),
-    "codex": Client(codex, 6_000, has_small_tasks=False),
+    "codex": Client(codex, 8_000, has_small_tasks=False),
     "opencode": Client(opencode, 9_000),
     "pi": Client(pi, 2_000, _PI_MARGIN_TOKENS, has_small_tasks=False),
     "open-webui": Client(open_webui),
