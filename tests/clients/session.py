@@ -47,12 +47,12 @@ def watch(server, tool_rounds):
     requests, start = [], server.service.start
     (call_marker,) = server.tokenize("<tool_call>")
 
-    async def watched_start(request):
+    async def watched_start(request, *more):
         results = [message.text for message in request.prompt.messages if message.role == "tool"]
         entry = {"results": results, "has_tools": bool(request.prompt.tools)}
         if len(results) >= tool_rounds or not request.prompt.tools:
             request = without_calls(request, call_marker)
-        reply = await start(request)
+        reply = await start(request, *more)
         next_events = reply.next_events
         requests.append(entry)
 
@@ -137,9 +137,9 @@ def full_queue(agent, model):
             requests, refusals = watch(server, 1), []
             start = server.service.start
 
-            async def counting_start(request):
+            async def counting_start(request, *more):
                 try:
-                    return await start(request)
+                    return await start(request, *more)
                 except OverloadedError:
                     refusals.append(bool(request.prompt.tools))
                     raise

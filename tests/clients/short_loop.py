@@ -12,7 +12,7 @@ from tests.clients.session import without_calls
 _real_start = Service.start
 
 
-async def _start(service, request):
+async def _start(service, request, *more):
     results = [message.text for message in request.prompt.messages if message.role == "tool"]
     task = re.search(r"endless task \d", str(request.prompt.messages))
     is_last = len(results) == 2 and not task
@@ -23,7 +23,7 @@ async def _start(service, request):
     if is_last or not request.prompt.tools:
         (marker,) = service.model.vocabulary.tokenize("<tool_call>", mid_text=True).tolist()
         request = without_calls(request, marker)
-    return await _real_start(service, request)
+    return await _real_start(service, request, *more)
 
 
 Service.start = _start

@@ -13,10 +13,11 @@ _real_start, _real_process = Service.start, llama_cpp.llama_process
 _markers, _batches_in_call = [], []
 
 
-async def _start(service, request):
+async def _start(service, request, *more):
     _markers[:] = service.model.vocabulary.tokenize("<tool_call>", mid_text=True).tolist()
     is_title = not request.prompt.tools
-    return await _real_start(service, without_calls(request, *_markers) if is_title else request)
+    request = without_calls(request, *_markers) if is_title else request
+    return await _real_start(service, request, *more)
 
 
 def _process(context, kind, batch):
