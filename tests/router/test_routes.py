@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from itertools import product
 
 import psutil
 import pytest
 
 from tests.api.wire import PATHS, body, events_in
 from tests.cli.loop import FLAGS, ToolLoop
+from tests.models.bert import RERANKER, tiny_bert
 from tests.models.mock_hub import hub
 from tests.router.conftest import statuses, wait_for_status, worker_of
 from tests.support.process import launch, wait_for
@@ -176,3 +178,23 @@ def test_a_presets_repository_is_downloaded_at_the_start_and_no_other(models, hu
                 server.http.post(PATHS["chat"], json=body("chat", model=name)).status_code == status
             )
     assert all("owner/named" in path for path in hub.paths if "owner/" in path)
+
+
+@full_only
+def test_a_chat_model_an_embedder_and_a_reranker_answer_side_by_side(models, tmp_path):
+    (embedder := tmp_path / "embedder.gguf").symlink_to(tiny_bert(tmp_path / "one"))
+    (reranker := tmp_path / "reranker.gguf").symlink_to(tiny_bert(tmp_path / "two", RERANKER))
+    asked = {
+        "small": ("/v1/chat/completions", body("chat", max_tokens=1, cache_salt="")),
+        "embedder": ("/v1/embeddings", {"input": ["the cat", "a"]}),
+        "reranker": ("/v1/rerank", {"query": "cat", "documents": ["the cat", "a"]}),
+    }
+    with launch(models / "small.gguf", embedder, reranker, *FLAGS[:-2], cache_dir=tmp_path) as one:
+        for model, (meant, (path, given)) in product(asked, asked.items()):
+            response = one.http.post(path, json=given | {"model": model})
+            assert response.status_code == (200 if model == meant else 400), response.text
+        assert statuses(one) == dict.fromkeys(asked, "loaded")
+        rows = one.http.get("/strata/requests").json()["requests"]
+        served = {(row["model"], row["route"]) for row in rows if row["state"] == "finished"}
+        assert served == {("small", "chat"), ("embedder", "embeddings"), ("reranker", "rerank")}
+        assert 'model="embedder",outcome="end",route="embeddings"' in one.http.get("/metrics").text

@@ -10,7 +10,7 @@ import pytest
 from tests.support.assets import CACHE, ROOT, llama_cpp_source
 
 
-@pytest.mark.parametrize("part", ["embedding", "rerank", "infill"])
+@pytest.mark.parametrize("part", ["embedding", "rerank", "infill", "router", "sleep"])
 def test_those_that_apply_pass(tmp_path, part):
     theirs = llama_cpp_source() / "tools/server/tests"
     for name in "utils.py", f"unit/test_{part}.py":
