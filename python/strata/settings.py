@@ -75,8 +75,11 @@ class Settings:
     verbose: bool = False
 
     routing: Routing = Routing()
-    # The router sets these three for a worker. The second bounds what fitting chooses.
+    # The router sets these for a worker.
     is_routed: bool = False
+    # It gives the second model on one file a folder of state of its own.
+    twin_name: str = ""
+    # A bound on what fitting chooses.
     most_context_tokens: int | None = None
     # By device: what other models use, though the system calls it free.
     unseen_bytes: dict[str, int] = field(default_factory=dict)

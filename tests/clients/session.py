@@ -97,7 +97,7 @@ def slow_prefill(agent, model):
 
 def in_workers(module, folder):
     """Variables under which a model's process imports this neighbouring module."""
-    workers = {"strata.cli.worker", "strata.cli.routed"}
+    workers = {"strata.cli.supervised", "strata.cli.routed"}
     hook = f"import sys\nif {workers} & set(sys.orig_argv): import tests.clients.{module}"
     (folder / "sitecustomize.py").write_text(hook)
     paths = folder, ROOT, os.environ.get("PYTHONPATH", ROOT)

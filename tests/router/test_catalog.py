@@ -118,18 +118,48 @@ def test_a_preset_cannot_change_the_server(with_preset, caplog):
     assert "hush" not in caplog.text
 
 
+def test_slips_are_named_and_cost_no_model_its_file(with_preset, models, caplog):
+    entries = with_preset(
+        f"c = 2048\n[*]\nmodel = {models}/small.gguf\n[Large]\nc = 5\n[Large]\nalias = small"
+    )
+    files = {id: os.path.split(entry.options["model"])[1] for id, entry in entries.items()}
+    assert files == {"large": "large.gguf"} | dict.fromkeys(
+        ["small", "default", "Large"], "small.gguf"
+    )
+    assert [entry.options["twin_name"] for entry in entries.values()] == [
+        "",
+        "",
+        "default",
+        "Large",
+    ]
+    assert "line 6: this [Large] replaces the one above" in caplog.text
+    assert "'small' stays with small" in caplog.text
+    assert list(with_preset("c = 2048")) == ["large", "small"]
+    assert "line 1: [default] is left out" in caplog.text
+
+
 def test_a_folders_models_have_their_parts_and_projectors(models, tmp_path):
     files = [
         *("one.gguf", "._one.gguf", "mmproj-stray.gguf", "notes.txt"),
         *("sees/sees-Q8_0.gguf", "sees/mmproj-F16.gguf", "sees/mtp-sees.gguf"),
         *("split/x-00001-of-00002.gguf", "split/x-00002-of-00002.gguf"),
         *("two/y-Q4_0.gguf", "two/y-Q8_0.gguf", "half/z-00001-of-00002.gguf"),
+        *("twoo/y-Q4_0.gguf", "twoo/w.gguf", "one/q4.gguf"),
     ]
     for name in files:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         os.link(models / "small.gguf", tmp_path / name)
     entries = catalog("--models-dir", tmp_path)
-    assert list(entries) == ["one", "sees", "split", "y-Q4_0", "y-Q8_0"]
+    assert list(entries) == [
+        "one",
+        "one/q4",
+        "sees",
+        "split",
+        "y-Q4_0",
+        "y-Q8_0",
+        "w",
+        "twoo/y-Q4_0",
+    ]
     assert [entry.card.sees_images for entry in entries.values()].count(True) == 1
     assert entries["sees"].options["spec_draft_model"] == tmp_path / "sees/mtp-sees.gguf"
     assert entries["split"].card.size_bytes == 2 * entries["one"].card.size_bytes

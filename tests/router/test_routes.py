@@ -146,6 +146,9 @@ def test_models_are_loaded_unloaded_and_listed_anew(server, models, home):
         seen = (event["data"]["status"] for event in events_in(lines) if event["model"] == "extra")
         assert next(status for status in seen if status != "loading") == "loaded"
         assert next(seen) == "unloaded"
+        for action in ("load", "unload", "load"):
+            server.http.post(f"/models/{action}", json={"model": "extra"})
+        wait_for_status(server, extra="loaded")
 
     (home / "models.ini").write_text("[extra]\nno equals sign")
     assert "line 2" in server.http.get("/models?reload=1").json()["error"]["message"]
@@ -161,6 +164,7 @@ def test_models_that_do_not_fit_together_take_turns_and_a_default_answers(models
         wait_for_status(server, large="loaded", small="unloaded")
         answer = server.http.post(PATHS["chat"], content=json.dumps(body("chat", model="gpt-4")))
         assert answer.json()["model"] == "gpt-4"
+        assert server.http.post("/models/unload", json={"model": "gpt-4"}).status_code == 404
         assert statuses(server) == {"large": "unloaded", "small": "loaded"}
 
 

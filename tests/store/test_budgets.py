@@ -61,8 +61,8 @@ class Neighbours:
         self.budgets = Budgets(folder / "cache", disk_mib, ram_mib)
         opened.append(self.budgets)
 
-    def load(self, name, fingerprint=None, offer_bytes=0):
-        settings = settings_in(self._folder, alias=name, cache_disk_mib=self._disk_mib)
+    def load(self, name, fingerprint=None, offer_bytes=0, **more):
+        settings = settings_in(self._folder, alias=name, cache_disk_mib=self._disk_mib, **more)
         key = fingerprint or name.encode()
         store = StateStore(self._layout, key, settings, self.budgets, offer_bytes)
         self._opened.insert(0, store)
@@ -101,12 +101,13 @@ def test_without_a_budget_of_ram_the_lowest_offer_holds(tmp_path, opened, layout
 
 def test_two_presets_of_one_file_both_keep_their_state(tmp_path, opened, layout):
     models = Neighbours(tmp_path, layout, opened, 64, 64)
-    engines = {name: models.load(name, b"same") for name in ("thinks", "answers")}
+    twins = {"thinks": "", "answers": "answers"}
+    engines = {name: models.load(name, b"same", twin_name=twins[name]) for name in twins}
     chats = {name: converse(engines[name], seed, 3) for seed, name in enumerate(engines, 1)}
     for engine in engines.values():
         engine.store.close()
     for name in reversed(engines):
-        assert is_held(models.load(name, b"same"), chats[name])
+        assert is_held(models.load(name, b"same", twin_name=twins[name]), chats[name])
 
 
 def test_a_whole_scope_can_be_dropped(start, tmp_path, layout):

@@ -23,6 +23,7 @@ from strata.models.find import REPOSITORY
 from strata.router.messages import Catalog, CommandLine, Entry
 from strata.settings import Routing
 from strata.system.header import purpose_of
+from strata.system.stamps import stamp_of
 
 log = logging.getLogger(__name__)
 
@@ -50,14 +51,16 @@ def catalog_of(given: CommandLine, routes: list[str], *, is_start: bool) -> Cata
     routing: Routing = given.options["routing"]
     sections = read_preset(routing.models_preset) if routing.models_preset else {}
     common = by_option(sections.pop(FOR_ALL, []))
+    unnamed = {name: line for name, line in common.items() if name not in NAMING}
     settings = server_settings(options_from(common, given.typed))
-    sources = _sources(given.options["model"], routing, sections)
+    sources = _sources(given.options["model"], routing, sections, common != unnamed)
     if len(sources) > 1 and (flags := [_FOR_ONE[key] for key in _FOR_ONE if given.options[key]]):
         raise StartupError(f"{flags[0]} suits only one model: put it in a --models-preset")
     has_company = len(sources) > 1 and routing.models_max != 1
     entries = []
     for id, source in sources.items():
-        source.lines = common | source.lines
+        has_its_own = source.origin != "preset" or source.naming_line
+        source.lines = (unnamed if has_its_own else common) | source.lines
         card = Card(id=id, aliases=source.listed("alias"), tags=source.listed(TAGS))
         is_required = is_start and source.origin == "command_line"
         try:
@@ -74,6 +77,7 @@ def catalog_of(given: CommandLine, routes: list[str], *, is_start: bool) -> Cata
     if not routing.has_several and (options := entries[0].options):
         # One that only sleeps has the name that it would have without the router.
         entries = [replace(entries[0], card=with_fields(entries[0].card, id=options["alias"]))]
+    _tell_apart(entries)
     return Catalog(settings, entries, routes)
 
 
@@ -97,10 +101,30 @@ def found(entry: Entry, *, offline: bool) -> Entry:
     return replace(entry, card=card, options=options, needs_download=False)
 
 
+def _tell_apart(entries: list[Entry]) -> None:
+    owners = {entry.card.id: entry.card.id for entry in entries}
+    files: dict[object, str] = {}
+    for entry in entries:
+        id, options = entry.card.id, entry.options
+        for alias in entry.card.aliases:
+            if (
+                owner := owners.setdefault(alias, id)
+            ) != id and entry.card.source != "command_line":
+                log.warning("the name %r stays with %s, and is no alias of %s", alias, owner, id)
+        if options:
+            # As for a fingerprint, a link or a copy that keeps the time is the same file.
+            stamp = stamp_of(Path(options["model"]))
+            file = (stamp.size_bytes, stamp.modified_ns) if stamp else options["model"]
+            options["twin_name"] = "" if files.setdefault(file, id) == id else id
+
+
 def _sources(
-    first: str | None, routing: Routing, sections: dict[str, list[Line]]
+    first: str | None, routing: Routing, sections: dict[str, list[Line]], all_have_a_model: bool
 ) -> dict[str, _Source]:
-    sources = dict(_in_folder(routing.models_dir) if routing.models_dir else ())
+    sources: dict[str, _Source] = {}
+    for id, source in _in_folder(routing.models_dir) if routing.models_dir else ():
+        path = Path(source.files["model"])
+        sources[f"{path.parent.name}/{_id_of(str(path))}" if id in sources else id] = source
     typed = [first, *routing.more_models]
     for text in filter(None, typed) if routing.has_several else typed:
         id = _id_of(text) if text else ""
@@ -108,10 +132,13 @@ def _sources(
     for id, lines in sections.items():
         source = sources.get(id) or _Source("preset", {"model": id})
         source.lines = by_option(lines)
-        if id in sources or source.naming_line or REPOSITORY.fullmatch(id.partition(":")[0]):
+        has_a_model = all_have_a_model or source.naming_line or id in sources
+        if has_a_model or REPOSITORY.fullmatch(id.partition(":")[0]):
             sources[id] = source
-        else:
-            log.warning("the preset's [%s] is left out: it has no `model` or `hf-repo`", id)
+        elif lines:
+            choices = ", ".join([FOR_ALL, *sources])
+            reason = f"it has no `model` or `hf-repo`, and is none of these sections: {choices}"
+            log.warning("%s: [%s] is left out, since %s", lines[0].place, id, reason)
     return sources
 
 

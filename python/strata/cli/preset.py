@@ -4,6 +4,7 @@
 """
 
 import json
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,8 @@ import click
 
 from strata.cli.values import Switch
 from strata.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 FOR_ALL = "*"
 
@@ -51,7 +54,9 @@ def read_preset(path: Path) -> dict[str, list[Line]]:
     for number, line in enumerate(map(str.strip, re.split(r"\r*\n|\r", text)), 1):
         place = f"{path}, line {number}"
         if heading := _SECTION.fullmatch(line):
-            sections[name := heading[1]] = []
+            if (name := heading[1]) in sections:
+                log.warning("%s: this [%s] replaces the one above", place, name)
+            sections[name] = []
         elif pair := _PAIR.fullmatch(line):
             if pair[1] != "version":
                 sections.setdefault(name, []).append(Line(place, pair[1], pair[2]))

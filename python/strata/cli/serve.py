@@ -29,8 +29,8 @@ def serve(host: str, port: int, **options: Any) -> None:
     # Until there is state to save, a signal simply abandons the start.
     on_stop_signals(signal.default_int_handler)
     with suppress(KeyboardInterrupt):
+        from strata.cli.supervised import serve_here
         from strata.cli.supervisor import Supervisor
-        from strata.cli.worker import serve_here
         from strata.monitor import configure_logging
         from strata.store.folders import lock_cache_folder
         from strata.system.listener import bind

@@ -99,7 +99,7 @@ class Supervisor:
             handed = theirs.fileno(), self._listener.fileno(), *folder
             if self._is_stopping:
                 return 0
-            self._child = child = start_child("strata.cli.worker", handed)
+            self._child = child = start_child("strata.cli.supervised", handed)
             # The mask is this thread's alone, so a signal may have been taken by another.
             if self._is_stopping:
                 child.terminate()

@@ -19,7 +19,7 @@ class Greeting:
 
 @dataclass(frozen=True)
 class CommandLine:
-    # As `strata serve` has folded them, and those that were typed, before that.
+    # What `strata serve` made of it, and the parameters that were typed, as click parsed them.
     options: dict[str, Any]
     typed: dict[str, Any]
 

@@ -51,8 +51,9 @@ class Models:
             return next(iter(self.all.values()))
         return self._find(self.settings.routing.models_default or "")
 
-    def named(self, name: str | None) -> Model:
-        if model := self._find(name or "") or self.default:
+    def named(self, name: str | None, *, or_default: bool = True) -> Model:
+        may_stand_in = or_default or len(self.all) == 1
+        if model := self._find(name or "") or (self.default if may_stand_in else None):
             return model
         if not name:
             raise InvalidRequestError(f"the request names no model; {self._choices}", "model")
@@ -77,11 +78,11 @@ class Models:
     def monitor_of(self, model: Model) -> Monitor:
         return self._monitors.of(model.id)
 
-    async def start(self) -> None:
+    def start(self) -> None:
         self._start_downloads()
         for model in self.all.values():
             if model.entry.loads_at_start and model.entry.options:
-                await self.pool.load(model, may_evict=False)
+                self.pool.load(model, may_evict=False)
 
     async def reload(self) -> None:
         """Read the folder and the preset again. A model that has changed or gone is unloaded."""

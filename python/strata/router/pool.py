@@ -82,6 +82,7 @@ class Run:
     is_draining: bool = False
     # The model's status once it has stopped, which it does when it has no user left.
     stops_as: Status | None = None
+    starts_again: bool = False
     # For those who waited for it in vain.
     failure: StartupError | None = None
     has_ended: bool = False
@@ -122,10 +123,10 @@ class Pool:
             run.users, model.used_at = run.users - 1, monotonic()
             self.notify()
 
-    async def load(self, model: Model, *, may_evict: bool = True) -> None:
-        """Returns once the load has its place in the queue."""
-        await self._wait(lambda: not (model.run and model.run.stops_as))
+    def load(self, model: Model, *, may_evict: bool = True) -> None:
+        """In its turn, and after the end of a worker that is stopping."""
         run = model.run or self._start(model, may_evict=may_evict)
+        run.starts_again = run.stops_as is not None
         run.was_asked_for, model.used_at = True, monotonic()
         run.may_evict |= may_evict
 
@@ -207,6 +208,8 @@ class Pool:
             self._monitors.ended(model.id, reason)
             model.run, model.status, run.has_ended = None, run.stops_as or "unloaded", True
             del self.runs[run]
+            if run.starts_again and model.entry.options and not self.is_stopping:
+                self.load(model)
             self.notify()
 
     async def _load(self, run: Run) -> Worker:

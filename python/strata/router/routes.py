@@ -93,16 +93,17 @@ async def props(request: Http) -> Json:
 
 @post(["/models/load", "/v1/models/load"], status_code=200)
 async def load_model(request: Http) -> Json:
-    models = _models(request)
-    await models.pool.load(models.named((await read_body(request, _Addressed)).model))
+    models, body = _models(request), await read_body(request, _Addressed)
+    models.pool.load(models.named(body.model, or_default=False))
     return {"success": True}
 
 
 @post(["/models/unload", "/v1/models/unload"], status_code=200)
 async def unload_model(request: Http) -> Json:
-    models = _models(request)
-    model = models.named((await read_body(request, _Addressed)).model)
+    models, body = _models(request), await read_body(request, _Addressed)
+    model = models.named(body.model, or_default=False)
     if model.run:
+        model.run.starts_again = False
         models.pool.unload(model.run, "a client asked for that")
     else:
         model.status = "unloaded"

@@ -46,7 +46,7 @@ class Router(HttpServer):
         on_stop_signals(self._signalled)
 
     async def opened(self) -> None:
-        await self._models.start()
+        self._models.start()
         names = ", ".join(self._models.all) or "no models"
         log.info("serving %s at %s", names, url_of(self.listener))
 

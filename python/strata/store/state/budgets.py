@@ -68,15 +68,14 @@ class Budgets:
         with self._changed:
             self._stores[model] = _Store(ram_offer_bytes)
 
-    def claim(self, model: str, folder: Path) -> bool:
-        """False if another model has that folder. Raises OSError, as when another server does."""
+    def claim(self, model: str, folder: Path) -> None:
+        """Raises OSError, as when another model or another server has that folder."""
         with self._changed:
             if any(store.folder == folder for store in self._stores.values()):
-                return False
+                raise BlockingIOError
             self.renew()
             self._stores[model].folder = folder
             self.recount()
-            return True
 
     def renew(self) -> None:
         """Make the folder and lock it, again if the user has deleted it."""

@@ -26,16 +26,9 @@ class StateFolder:
     ) -> None:
         self._model, self._budgets = settings.alias, budgets
         self._names = [settings.model.name, *filter(None, [settings.alias])]
-        root = settings.cache_dir / STATE_FOLDER
-        usual, own = (
-            root / f"{xxh3_128_digest(key).hex()}-{layout.value}"
-            for key in (fingerprint, fingerprint + settings.alias.encode(errors="replace"))
-        )
-        # Two presets may load one file at once. The second has a folder of its own from then on.
-        self.path = own if own.exists() or not budgets.claim(self._model, usual) else usual
-        if self.path is own and not budgets.claim(self._model, own):
-            raise BlockingIOError
-        self.fingerprint = bytes.fromhex(self.path.name.partition("-")[0])
+        self.fingerprint = xxh3_128_digest(fingerprint + os.fsencode(settings.twin_name))
+        self.path = settings.cache_dir / STATE_FOLDER / f"{self.fingerprint.hex()}-{layout.value}"
+        budgets.claim(self._model, self.path)
         self._has_unread_files = False
 
     def read_headers(self) -> dict[ListedFile, Header]:

@@ -1,4 +1,4 @@
-"""The model's process: `python -m strata.cli.worker PIPE LISTENER [FOLDER]`, by descriptor."""
+"""The model's process: `python -m strata.cli.supervised PIPE LISTENER [FOLDER]`, by descriptor."""
 
 import faulthandler
 import logging
