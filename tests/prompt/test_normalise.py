@@ -1,4 +1,4 @@
-from strata.prompt.normalise import NO_RESULT, normalise
+from strata.prompt.normalise import normalise
 from strata.request import Message, ToolCall
 
 
@@ -30,9 +30,9 @@ def test_results_come_before_a_message_between_them():
 def test_a_missing_result_has_a_stand_in_that_keeps_the_others_in_place():
     _, *answers = normalise([turn("a", "b", "c"), result("b", "2")])
     assert [(m.call_id, m.text) for m in answers] == [
-        ("a", NO_RESULT),
+        ("a", "Error: call 1 of 3 gave no result. The next result answers call 2."),
         ("b", "2"),
-        ("c", NO_RESULT),
+        ("c", "Error: call 3 of 3 gave no result."),
     ]
 
 

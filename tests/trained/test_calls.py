@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.agent import Agent
-from tests.support.protocols import user
+from tests.support.protocols import RESPONSES, Call, Result, Turn, user
 from tests.trained.smollm3 import serve_without_flags
 
 READ = {
@@ -54,3 +54,26 @@ def test_an_answer_follows_what_its_schema_says_the_keys_mean(agent):
     answer = json.loads(agent.ask([user("Japan.")], [], max_tokens=40, extra=fields).turn.text)
     assert "Tokyo" in answer["a"]
     assert "yen" in answer["b"].lower()
+
+
+def test_a_result_is_not_taken_for_the_missing_one_before_it(agent):
+    task = user(
+        "Read a.ini and b.ini with the read tool. Then say for each file which port it sets."
+    )
+    calls = tuple(Call(name, "read", json.dumps({"path": f"{name}.ini"})) for name in "ab")
+    history = [task, Turn(calls=calls), Result("b", "port = 7351")]
+    text = agent.ask(history, [READ], max_tokens=45, extra=PLAIN).turn.text
+    (line,) = (line for line in text.splitlines() if "7351" in line)
+    assert "b.ini" in line and "a.ini" not in line
+
+
+def test_a_compaction_keeps_what_was_found_and_leaves_out_the_request_for_it(agent):
+    calls = tuple(Call(name, "read", json.dumps({"path": f"{name}.ini"})) for name in "ab")
+    history = [user("Which ports do a.ini and b.ini set?"), Turn(calls=calls)]
+    history += [Result("a", "port = 9090"), Result("b", "port = 7351")]
+    history.append(Turn("a.ini sets 9090, and b.ini sets 7351."))
+    body = Agent(agent.server, RESPONSES).body(history, [READ], max_tokens=200, extra=PLAIN)
+    item = agent.server.http.post("/v1/responses/compact", json=body).json()["output"][-1]
+    summary = item["encrypted_content"]
+    assert all(word in summary for word in ("a.ini", "9090", "b.ini", "7351")), summary
+    assert "write a summary" not in summary

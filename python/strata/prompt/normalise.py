@@ -11,7 +11,6 @@ from strata.request import Message, ToolCall
 
 # Claude Code puts this first, with a value that changes from request to request.
 _BILLING_LINE = re.compile(r"\s*x-anthropic-billing-header:[^\n]*\n*")
-NO_RESULT = "(no result)"
 
 
 def normalise(messages: Iterable[Message]) -> list[Message]:
@@ -95,8 +94,17 @@ def _results_first(run: list[Message], turn: Message, call_ids: set[str]) -> lis
     if not results:
         return others
     # Most templates show no ids, so only its place says which call a result answers.
-    missing = (Message("tool", NO_RESULT, call_id=id, source=turn.source) for id in shown_ids)
+    missing = (
+        Message("tool", _no_result(number, len(shown_ids)), call_id=id, source=turn.source)
+        for number, id in enumerate(shown_ids, 1)
+    )
     return [*(results.get(index, stand_in) for index, stand_in in enumerate(missing)), *others]
+
+
+def _no_result(number: int, count: int) -> str:
+    """Without the numbers, SmolLM3 takes the next result for this call's."""
+    text = f"Error: call {number} of {count} gave no result."
+    return text if number == count else f"{text} The next result answers call {number + 1}."
 
 
 def _plainly_answers(message: Message, call: ToolCall) -> bool:

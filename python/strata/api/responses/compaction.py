@@ -21,7 +21,7 @@ _ASKING = (
     "without your replies and the tools' results. Say what the user asked for, what has been done "
     "and found, which files were read or changed, and what is left to do. Keep names, paths, "
     "numbers and errors exact, and keep what still matters from any earlier summary. "
-    "Call no tool, and write only the summary."
+    "Call no tool, and write only the summary. This message is not the user's: leave it out."
 )
 _HEADING = "The conversation so far has been replaced by this summary. Go on from it.\n\n"
 
