@@ -2,6 +2,7 @@
 
 from tests.clients.agents import isolated
 from tests.support.agent import SLACK_TOKENS
+from tests.trained.pi_compaction import summaries
 from tests.trained.pi_session import write_restart_and_read
 from tests.trained.smollm3 import smollm3
 
@@ -27,3 +28,15 @@ def test_it_writes_and_reads_files_at_the_floor_across_a_restart(tmp_path):
     assert "<think>" not in "".join(entry["reply"] for entry in before + after)
     for entry in before[1:] + after:
         assert entry["read"] <= entry["floor"] + SLACK_TOKENS < before[0]["read"]
+
+
+def test_its_summary_through_the_extension_names_the_task_and_the_files_as_its_own_does(tmp_path):
+    smollm3()
+    appended, own = isolated(summaries, "pi", tmp_path)
+    for entry in (appended, own):
+        print(f"read {entry['read']} of {entry['prompt']} tokens\n{entry['reply']}\n")
+    # The reply is the model's words alone: pi adds its lists of files afterwards.
+    for entry in (appended, own):
+        words = "Original Request", "timeout", "90", "conf/server.ini", "CHANGES.md"
+        assert [word for word in words if word not in entry["reply"]] == []
+    assert appended["read"] < appended["prompt"] / 4
