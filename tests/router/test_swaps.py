@@ -185,6 +185,7 @@ def test_a_model_sleeps_and_wakes_with_its_state(models, tmp_path):
     loop = ToolLoop(7, model="any name")
     flags = *FLAGS, "--sleep-idle-seconds", 0.2, "--no-models-autoload"
     with launch(models / "small.gguf", *flags, cache_dir=tmp_path) as server:
+        assert server.http.get("/props").json()["default_generation_settings"]["n_ctx"] == 4096
         for number in range(ROUNDS):
             assert loop.play(server) == (number > 0)
             wait_for_status(server, small="sleeping")

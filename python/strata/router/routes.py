@@ -75,14 +75,16 @@ async def health() -> Json:
 async def props(request: Http) -> Json:
     models, name = _models(request), request.query_params.get("model")
     model = models.named(name) if name else models.default
-    if model and name and model.status not in ("loaded", "sleeping"):
+    routing = models.settings.routing
+    # One model that sleeps answers as it would without the router.
+    is_meant = name or not routing.has_several
+    if model and is_meant and model.status not in ("loaded", "sleeping"):
         await while_connected(request, _loaded(models, model, _may_load(request)))
     own: Json = {}
     if model and model.loaded:
         own = model.loaded.props | {"is_sleeping": model.status == "sleeping"}
     if name:
         return own
-    routing = models.settings.routing
     return own | {
         "role": "router",
         "max_instances": routing.models_max,
