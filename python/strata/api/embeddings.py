@@ -94,7 +94,8 @@ async def create_embeddings(request: Http) -> Response[bytes]:
         data = [entry(index, rows) for index, rows in enumerate(results)]
         return msgspec.json.encode(envelope | {"data": data} if is_openai else data)
 
-    return Response(await asyncio.to_thread(encoded), media_type="application/json")
+    content = encoded() if sum(map(len, results)) == 1 else await asyncio.to_thread(encoded)
+    return Response(content, media_type="application/json")
 
 
 ROUTES = [create_embeddings]

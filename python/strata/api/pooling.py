@@ -12,6 +12,8 @@ from strata.llama.batch import Hidden
 from strata.request import Omission, Scope
 from strata.service.pooling import Input, PoolingRequest, PoolingService
 
+_SHORT_BYTES = 2048
+
 
 class PoolingBody(Struct, kw_only=True):
     model: str | None = None
@@ -38,7 +40,8 @@ async def pooled(
     unknown = [name for name in given if name not in body.__struct_fields__][:MAX_OMISSIONS]
     omitted = tuple(Omission("field", name[:100], "Strata does not know it") for name in unknown)
     scope = Scope(owner_of(http), body.cache_salt or "")
-    request = PoolingRequest(inputs, scope, route, query, omitted, client_of(http))
+    is_short = len(inputs) == 1 and len(http.state.body) < _SHORT_BYTES
+    request = PoolingRequest(inputs, scope, route, query, omitted, client_of(http), is_short)
     tokens = await admitted(http, lambda: service.tokenize(request))
     rows, report = await while_connected(http, service.pool(request, tokens))
     usage = {"prompt_tokens": report.prompt_tokens, "total_tokens": report.prompt_tokens}

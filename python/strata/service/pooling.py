@@ -45,6 +45,7 @@ class PoolingRequest(Struct, frozen=True):
     query: str = ""
     omitted: tuple[Omission, ...] = ()
     client: str = ""
+    is_short: bool = False
 
 
 class PoolingService:
@@ -66,7 +67,7 @@ class PoolingService:
             opened.callback(self.engine.close)
             lines = self.model.weights.log_lines + self.engine.context.log_lines
             self.device_usage = usage_by_device(lines, self.model.weights.gpus)
-            preparer = Preparer(lambda: settings.parallel + settings.max_queue - self._active)
+            preparer = Preparer(self._room)
             opened.callback(preparer.close)
             self.aside, self.close = preparer.run, opened.pop_all().close
         line = "%s model: pooling %s, inputs of up to %s tokens"
@@ -74,6 +75,9 @@ class PoolingService:
 
     async def tokenize(self, request: PoolingRequest) -> list[Tokens]:
         """Whatever is wrong with a request is raised here."""
+        # A query takes less time to tokenize than to hand to a thread.
+        if request.is_short and self._room() > 0:
+            return self._tokenized(request)
         return await self.aside(self._tokenized, request)
 
     async def pool(
@@ -104,6 +108,9 @@ class PoolingService:
         timings, no_ids = Timings(0, seconds, 0, seconds), np.empty(0, np.int32)
         monitor.finished(id, Finished("end", None, report, timings, no_ids, (), 0), ())
         return rows, report
+
+    def _room(self) -> int:
+        return self.settings.parallel + self.settings.max_queue - self._active
 
     def _pair_format(self) -> PairFormat:
         metadata = self.model.weights.metadata
