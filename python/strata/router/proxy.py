@@ -2,8 +2,9 @@
 
 import asyncio
 from contextlib import aclosing, suppress
+from urllib.parse import quote
 
-import httpx
+import h11
 import msgspec
 from litestar.types import Message, Send
 
@@ -13,6 +14,7 @@ from strata.api.writer import Writer
 from strata.errors import OverloadedError, StrataError
 from strata.request import new_turn_id
 from strata.router.pool import Model, Pool, Run
+from strata.router.worker import NotListeningError, WorkerGoneError
 
 _OF_ONE_HOP = {
     *(b"connection", b"keep-alive", b"transfer-encoding", b"upgrade", b"expect", b"te", b"date"),
@@ -55,11 +57,10 @@ class Exchange:
         try:
             try:
                 await self._through(pool, model, may_load)
-            except httpx.ConnectError:
-                # The worker had died, and never saw the request.
+            except NotListeningError:
                 await self._through(pool, model, may_load)
-        except (StrataError, httpx.TransportError) as error:
-            if isinstance(error, httpx.TransportError):
+        except (StrataError, WorkerGoneError) as error:
+            if isinstance(error, WorkerGoneError):
                 error = OverloadedError(f"the process of the model {model.id!r} has ended")
             if not self._has_started:
                 raise error from None
@@ -72,7 +73,7 @@ class Exchange:
                 beating.cancel()
                 try:
                     await self._relay(run)
-                except httpx.TransportError:
+                except WorkerGoneError:
                     # So that the client's next try finds a new worker.
                     with suppress(TimeoutError):
                         await asyncio.wait_for(pool.until(lambda: run.is_draining), 1)
@@ -86,19 +87,24 @@ class Exchange:
         headers = [(name, value) for name, value in scope["headers"] if name not in _OF_ONE_HOP]
         if self._opened:
             headers.append((OPENED_HEADER.encode(), msgspec.json.encode(self._opened)))
-        url = httpx.URL("http://localhost", path=scope["path"])
         body = self._http.state.get("body", b"")
-        request = httpx.Request(self._http.method, url, headers=headers, content=body)
-        async with aclosing(await run.worker.http.handle_async_request(request)) as response:
+        headers += [(b"host", b"localhost"), (b"content-length", b"%d" % len(body))]
+        request = h11.Request(
+            method=self._http.method, target=quote(scope["path"]), headers=headers
+        )
+        async with aclosing(run.worker.send(request, body)) as events:
+            response = await anext(events)
+            assert isinstance(response, h11.Response)
             # From here on, the worker has listed it.
             self._http.state.was_queued = True
-            kept = [pair for pair in response.headers.raw if pair[0].lower() not in _OF_ONE_HOP]
-            if response.headers.get("content-type", "").startswith(_EVENT_STREAM):
+            kept = [pair for pair in response.headers if pair[0] not in _OF_ONE_HOP]
+            parts = (bytes(event.data) async for event in events if isinstance(event, h11.Data))
+            if dict(kept).get(b"content-type", b"").startswith(_EVENT_STREAM.encode()):
                 self._start(response.status_code, kept)
-                async for frames in response.aiter_raw():
+                async for frames in parts:
                     self._write(frames)
                 return
-            content = await response.aread()
+            content = b"".join([part async for part in parts])
         if self._has_started:
             error = msgspec.json.decode(content)["error"]
             status = 503 if response.status_code == 529 else response.status_code

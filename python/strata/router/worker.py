@@ -2,12 +2,13 @@
 
 import asyncio
 import threading
+from collections.abc import AsyncGenerator
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
-import httpx
+import h11
 
 from strata.errors import StartupError, StrataError
 from strata.router.messages import Greeting
@@ -17,6 +18,15 @@ from strata.system.children import fate, start_child
 _STOP_SECONDS = 120
 # For removing a conversion that was begun.
 _TIDY_SECONDS = 0.5
+_READ_BYTES = 2**16
+
+
+class WorkerGoneError(Exception):
+    """It ended before it had answered a request in full."""
+
+
+class NotListeningError(WorkerGoneError):
+    """It never saw the request."""
 
 
 class Worker:
@@ -31,9 +41,6 @@ class Worker:
         self._socket, self._lock = Path(greeting.socket_path), threading.Lock()
         self._threads = ThreadPoolExecutor(2, "strata-worker")
         self.ended: Future[int] = self._threads.submit(self.process.wait)
-        # A connection for each request, since closing it is what cancels one.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self.http = httpx.AsyncHTTPTransport(verify=False, limits=limits, uds=greeting.socket_path)
 
     @property
     def fate(self) -> str:
@@ -53,6 +60,29 @@ class Worker:
 
     async def ask(self, method: str, *arguments: object) -> Any:
         return await asyncio.wrap_future(self._threads.submit(self.call, method, *arguments))
+
+    async def send(self, request: h11.Request, body: bytes) -> AsyncGenerator[h11.Event, None]:
+        """The response's head, and then its data. Closing this cancels the request.
+
+        Not through httpx, which logs an error at times when a read on such a socket is cancelled.
+        """
+        try:
+            reader, writer = await asyncio.open_unix_connection(self._socket)
+        except OSError as error:
+            raise NotListeningError from error
+        connection = h11.Connection(h11.CLIENT)
+        try:
+            for part in (request, h11.Data(body), h11.EndOfMessage()):
+                writer.write(connection.send(part) or b"")
+            while not isinstance(event := connection.next_event(), h11.EndOfMessage):
+                if isinstance(event, h11.Event):
+                    yield event
+                else:
+                    connection.receive_data(await reader.read(_READ_BYTES))
+        except (OSError, h11.RemoteProtocolError) as error:
+            raise WorkerGoneError from error
+        finally:
+            writer.transport.abort()
 
     async def stop(self, *, has_state: bool = False) -> None:
         """One that `has_state` is given the time to end its requests and save it."""
