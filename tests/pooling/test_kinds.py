@@ -47,7 +47,7 @@ ENCODER = {"causal_attention": False}
 )
 def test_the_header_and_the_flags_tell_the_kind(tmp_path, values, tensor, flags, kind, pooling):
     path = header_only(tmp_path / "model.gguf", values, tensor)
-    assert purpose_of(path, **flags) == Purpose(kind, pooling, 77)
+    assert purpose_of(path, **flags) == Purpose(kind, pooling, 77, "any")
 
 
 def test_a_header_that_is_cut_short_anywhere_is_a_clear_error(tmp_path):
@@ -83,7 +83,7 @@ def test_a_model_with_no_classifier_does_not_start_as_a_reranker():
 def test_conversion_keeps_the_pooling_and_the_case(tmp_path):
     pooling = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}
     path = tiny_bert(tmp_path, CONFIG, ["Transformer", "Pooling"], pooling, lowercase=False)
-    assert purpose_of(path) == Purpose("embedding", "cls", 400)
+    assert purpose_of(path) == Purpose("embedding", "cls", 400, "bert")
     assert load_vocabulary(path).tokenize("Cat cat").tolist() == ids_of("C ##a ##t cat")
 
 
