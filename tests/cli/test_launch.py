@@ -186,6 +186,12 @@ def test_the_users_arguments_come_last_and_the_key_is_in_none(run, agent, tmp_pa
         assert path.parents[1].name == "strata"
 
 
+@pytest.mark.parametrize(("theirs", "ours"), [("", "127.0.0.1"), ("a", "a,127.0.0.1"), ("*", "*")])
+def test_no_proxy_comes_between(run, theirs, ours):
+    variables = run("pi", env={"no_proxy": None, "NO_PROXY": theirs}).variables
+    assert variables["no_proxy"] == variables["NO_PROXY"] == ours
+
+
 def test_a_name_is_text_for_codex(run):
     lines = [word.removeprefix("--config=") for word in run("codex", name=ODD_NAME).command[2:]]
     assert tomllib.loads("\n".join(lines))["model"] == ODD_NAME

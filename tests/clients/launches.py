@@ -14,7 +14,7 @@ from tests.clients.agents import ALIAS, API_KEY, ARGUMENTS, finish
 from tests.clients.session import PROMPT, in_workers, serving, watch
 from tests.support.process import PATIENCE_SECONDS, launch, wait_for
 
-# Nothing listens there. It stands for the user's usual provider, and for a server of last week.
+# Nothing listens there. It stands for the user's usual provider or proxy, and for an old server.
 ELSEWHERE = "http://127.0.0.1:9"
 # Or opencode, which asks npm before it loads a plugin, waits for a minute.
 NO_RETRIES = {"npm_config_fetch_retries": "0"}
@@ -152,7 +152,8 @@ def with_own_settings(agent, model):
         agent.write(path, text)
     with serving(model) as server:
         requests = watch(server, 1)
-        finish(agent.start(server.url, PROMPT))
+        proxy = dict.fromkeys(("HTTP_PROXY", "http_proxy"), ELSEWHERE)
+        finish(agent.start(server.url, PROMPT, variables=proxy))
         flags, listing = ["--url", server.url, "--api-key", API_KEY], LISTINGS.get(agent.name)
         return {
             "results": requests[-1]["results"],

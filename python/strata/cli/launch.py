@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
+from urllib.parse import urlsplit
 
 import click
 
@@ -55,8 +56,10 @@ def launch(agent: str, arguments: list[str], **choices: Any) -> None:
         command = f"npm install -g {AGENTS[agent].npm_package}"
         raise click.ClickException(f"{agent} is not installed. To install it: {command}")
     try:
-        invocation = AGENTS[agent].invocation(_server(agent, **choices))
-        _become([program, *invocation.arguments, *arguments], os.environ | invocation.variables)
+        server = _server(agent, **choices)
+        invocation = AGENTS[agent].invocation(server)
+        environment = os.environ | _past_any_proxy(server.url) | invocation.variables
+        _become([program, *invocation.arguments, *arguments], environment)
     except OSError as error:
         raise StartupError(f"cannot start {agent}: {error}") from error
 
@@ -118,6 +121,13 @@ def _identify(remote: Remote, options: Options, name: str, ids: list[str]) -> st
         if id in ids and remote.props(id)["model_path"] == found.path.name:
             return id
     return name
+
+
+def _past_any_proxy(url: str) -> dict[str, str]:
+    """One that is set for the internet cannot reach the server, and would see the conversation."""
+    theirs = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    hosts = theirs if theirs == "*" else ",".join(filter(None, (theirs, urlsplit(url).hostname)))
+    return dict.fromkeys(("no_proxy", "NO_PROXY"), str(hosts))
 
 
 def _become(command: list[str], environment: dict[str, str]) -> NoReturn:
