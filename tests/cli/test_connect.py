@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -21,7 +22,8 @@ from strata.cli import discovery
 from strata.cli.connect import connect
 from strata.cli.recipes import CLIENTS
 from strata.errors import SHUTTING_DOWN, TOO_MANY_WAITING, OverloadedError
-from tests.support.process import STRATA, environment
+from tests.support.assets import scripted
+from tests.support.process import EXACT, STRATA, environment, launch
 
 ODD_NAME = "a/b 'c' \"d\" $(echo e) `f` \\ {env:HOME} {file:g}\n\t\x1b[1m\x7f é’🦙"
 FITTED_TOKENS = 50_000
@@ -35,7 +37,8 @@ UNLOADED = [
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.keys.append(self.headers["x-api-key"])
-        if status := self.server.statuses.pop(0) if self.server.statuses else 200:
+        usual = 404 if self.path.startswith("/v1/models/") else 200
+        if status := self.server.statuses.pop(0) if self.server.statuses else usual:
             self.send_response(status)
             self.end_headers()
             self.wfile.write(json.dumps(self._answer()).encode())
@@ -221,7 +224,7 @@ def test_every_model_that_writes_text_is_listed_and_a_loaded_one_is_first():
 
 
 def test_the_named_model_is_loaded_for_its_context_and_another_gets_the_small_tasks():
-    words = "big", "--small-model", "small"
+    words = "Big:latest", "--small-model", "small"
     variables = variables_of(printed("claude", *words, others=UNLOADED).stdout)
     assert variables["ANTHROPIC_MODEL"] == variables["CLAUDE_CODE_SUBAGENT_MODEL"] == "a&b c"
     assert variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] == str(FITTED_TOKENS)
@@ -229,6 +232,20 @@ def test_the_named_model_is_loaded_for_its_context_and_another_gets_the_small_ta
     settings = json.loads(printed("opencode", *words, others=UNLOADED).stdout)
     assert (settings["model"], settings["small_model"]) == ("strata/a&b c", "strata/small")
     assert "pi has no setting for a small model" in printed("pi", *words, others=UNLOADED).stderr
+
+
+@pytest.mark.full_only
+@pytest.mark.parametrize(("flags", "first"), [((), "b"), (("--models-default", "c"), "c")])
+def test_a_real_routers_default_is_first_and_a_broken_model_left_out(tmp_path, flags, first):
+    (folder := tmp_path / "models").mkdir()
+    (folder / "a.gguf").write_bytes(b"GGUF")
+    for name in "bc":
+        shutil.copy(scripted(), folder / f"{name}.gguf")
+    with launch(f"--models-dir={folder}", *flags, *EXACT, cache_dir=tmp_path / "cache") as router:
+        catalog = codex_catalog(run("codex", "--url", router.url))
+        props = router.http.get("/props", params={"model": first, "autoload": "false"}).json()
+    assert (catalog[0]["slug"], {model["slug"] for model in catalog}) == (first, {"b", "c"})
+    assert catalog[0]["context_window"] == props["default_generation_settings"]["n_ctx"]
 
 
 @pytest.mark.parametrize("words", [["embedder"], ["--small-model", "other"]])

@@ -4,23 +4,27 @@ import json
 import select
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import quote, urlsplit
+from uuid import uuid4
 
 import click
 
 from strata.cli.recipes import CLIENTS, Model, Server
 from strata.monitor.console import printable
+from strata.router.names import loosely
 
 _CONNECT_TIMEOUT_SECONDS = 10
 # A server that was started just now needs a moment to take its port.
 _ATTEMPTS, _PAUSE_SECONDS = 10, 0.2
 _LOADING_AFTER_SECONDS = 1.0
 _CONTEXT_STEP_TOKENS = 16384
+# A model's readiness. One that is loading or asleep was at least wanted.
+_LOADED, _WANTED, _UNLOADED, _FAILED = range(4)
 
 Entry = dict[str, Any]
 
@@ -51,6 +55,12 @@ class Remote:
         """By id, and only those that write text."""
         entries = self._get("/v1/models")["data"]
         return {entry["id"]: entry for entry in entries if "text" in _modalities(entry, "output")}
+
+    def default(self) -> str | None:
+        """The model that an unknown name stands for, if any does."""
+        with suppress(click.ClickException):
+            return str(self._get(f"/v1/models/{uuid4()}")["id"])
+        return None
 
     def props(self, model: str) -> Any:
         """A server with several models first loads this one."""
@@ -101,9 +111,9 @@ def _model(entry: Entry) -> Model:
 
 
 def _readiness(entry: Entry) -> int:
-    """0 if it is loaded, and most if it has failed to load."""
     status = entry.get("status", {"value": "loaded"})
-    return 3 if status.get("failed") else {"loaded": 0, "unloaded": 2}.get(status["value"], 1)
+    values = {"loaded": _LOADED, "unloaded": _UNLOADED}
+    return _FAILED if status.get("failed") else values.get(status["value"], _WANTED)
 
 
 @contextmanager
@@ -131,22 +141,26 @@ def describe(
         if not entries:
             raise click.ClickException(f"{remote.url} has no model that writes text")
         listed = ", ".join(map(printable, entries))
-        ids = {alias: id for id, entry in entries.items() for alias in entry.get("aliases", ())}
+        names = ((name, id) for id in entries for name in (*entries[id].get("aliases", ()), id))
+        ids = {loosely(name): id for name, id in names} | {id: id for id in entries}
 
         def id_of(name: str) -> str:
-            id = name if name in entries else ids.get(name) or identify(name, list(entries))
+            id = (
+                name if name in entries else ids.get(loosely(name)) or identify(name, list(entries))
+            )
             if id not in entries:
                 raise click.ClickException(f"{remote.url} does not serve {name}, only: {listed}")
             return id
 
-        first = id_of(model) if model else min(entries, key=lambda id: _readiness(entries[id]))
+        default = remote.default() if len(entries) > 1 and not model else None
+        likeliest = min(entries, key=lambda id: (id != default, _readiness(entries[id])))
+        first = id_of(model) if model else likeliest
         small = id_of(small_model) if small_model else first
-        if _readiness(entries[first]):
+        if _readiness(entries[first]) != _LOADED:
             # Only loading tells how much context fits.
             remote.props(first)
             entries = remote.models()
-        # One that could not even be found has no context.
-        listing = entries.pop(first), *(e for e in entries.values() if e["context_length"])
+        listing = entries.pop(first), *(e for e in entries.values() if _readiness(e) != _FAILED)
         models = [CLIENTS[client].fitted(_model(entry)) for entry in listing]
     if entries:
         click.echo(f"The server's models: {listed}. Starting with {printable(first)}.", err=True)

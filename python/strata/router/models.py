@@ -12,6 +12,7 @@ from strata.errors import InvalidRequestError, OverloadedError, StartupError
 from strata.monitor import Monitor
 from strata.monitor.stats import CacheUsage, EngineStats
 from strata.router.messages import Catalog, CommandLine, Entry
+from strata.router.names import loosely
 from strata.router.pool import Model, Pool
 from strata.router.relay import Monitors
 from strata.router.workers import Workers
@@ -124,7 +125,7 @@ class Models:
             await worker.stop()
 
     def _find(self, name: str) -> Model | None:
-        spellings: tuple[Callable[[str], str], ...] = (str, _loosely)
+        spellings: tuple[Callable[[str], str], ...] = (str, loosely)
         for spelt in spellings:
             for names_of in (lambda card: [card.id], lambda card: card.aliases):
                 for model in self.all.values():
@@ -145,8 +146,3 @@ class Models:
                 except (OverloadedError, StartupError):
                     # It is stopping, and then holds nothing but its files.
                     run.worker.ended.result()
-
-
-def _loosely(name: str) -> str:
-    """Ollama's clients add a tag."""
-    return name.casefold().removesuffix(":latest")
