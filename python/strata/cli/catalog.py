@@ -62,9 +62,10 @@ def catalog_of(given: CommandLine, routes: list[str], *, is_start: bool) -> Cata
         has_its_own = source.origin != "preset" or source.naming_line
         source.lines = (unnamed if has_its_own else common) | source.lines
         card = Card(id=id, aliases=source.listed("alias"), tags=source.listed(TAGS))
+        card = with_fields(card, source=source.origin)
         is_required = is_start and source.origin == "command_line"
         try:
-            entry = _entry(with_fields(card, source=source.origin), source, given, has_company)
+            entry = _entry(card, source, given, has_company)
             entries.append(_located(entry, source, may_download=is_required))
         except StartupError as error:
             if is_required:

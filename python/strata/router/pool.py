@@ -62,9 +62,9 @@ class Model:
     def card(self) -> Card:
         card = self.loaded.card if self.loaded and not self.is_outdated else self.entry.card
         memory = card.memory_bytes if self.status == "loaded" else {}
-        return replace(
-            card, status=self.status, error=self.error or card.error, memory_bytes=memory
-        )
+        is_given_up = self.run and not (self.run.is_wanted or self.run.has_room)
+        status = "unloaded" if is_given_up else self.status
+        return replace(card, status=status, error=self.error or card.error, memory_bytes=memory)
 
 
 @dataclass(eq=False)
@@ -77,6 +77,8 @@ class Run:
     was_asked_for: bool = False
     users: int = 0
     worker: Worker | None = None
+    # From then on its load is not given up.
+    has_room: bool = False
     is_ready: bool = False
     # It takes no new users.
     is_draining: bool = False
@@ -227,6 +229,7 @@ class Pool:
                 break
             await self._evict_one(run)
         self._go_on(run)
+        run.has_room = True
         model.loaded = await worker.ask("load", _reports(self._others()))
         run.is_ready, model.status, model.is_outdated = True, "loaded", model.entry != entry
         model.used_at = self._loaded_at = monotonic()
