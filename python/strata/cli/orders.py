@@ -1,11 +1,13 @@
 """What the router can ask of a worker."""
 
+import logging
 import socket
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, cast
 
+from litestar import Litestar
 from msgspec.structs import replace as with_fields
 
 from strata.api import kinds
@@ -14,6 +16,7 @@ from strata.api.server import loaded_server
 from strata.cli.catalog import catalog_of, found
 from strata.cli.command import settings_from
 from strata.engine.setup.fit.room import fits_beside, unseen_bytes
+from strata.engine.setup.summary import gpu_advice
 from strata.monitor import Monitor
 from strata.router import shared
 from strata.router.messages import Catalog, CommandLine, Entry, Greeting, Loaded
@@ -22,6 +25,8 @@ from strata.service import Service, SharedCache
 from strata.settings import Settings
 from strata.system.listener import BACKLOG
 
+log = logging.getLogger(__name__)
+
 
 class Orders:
     """To load a model: `find`, `fits` until it does, `load`, and then `serve`."""
@@ -29,9 +34,14 @@ class Orders:
     def __init__(self, greeting: Greeting) -> None:
         self._greeting, self._opened = greeting, ExitStack()
         self.is_serving = False
+        # The first one imports its plug-ins, which a swap would otherwise wait for.
+        Litestar(openapi_config=None, logging_config=None)
 
     def catalog(self, given: CommandLine, is_start: bool) -> Catalog:
-        return catalog_of(given, kinds.post_paths(), is_start=is_start)
+        catalog = catalog_of(given, kinds.post_paths(), is_start=is_start)
+        for line in gpu_advice(catalog.settings) if is_start else ():
+            log.info("%s", line)
+        return catalog
 
     def download(self, entry: Entry) -> Entry:
         return found(entry, offline=False)

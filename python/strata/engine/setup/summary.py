@@ -41,6 +41,12 @@ def advice(model: Model, settings: Settings) -> Iterator[str]:
         yield f"the context is {tokens:,} tokens of the model's {trained:,}; -c sets another"
     if 0 < trained < tokens and settings.rope == Rope():
         yield f"the context of {tokens:,} tokens is more than the model's {trained:,}"
+    # The router says this once, and not at each swap.
+    if not settings.is_routed:
+        yield from gpu_advice(settings)
+
+
+def gpu_advice(settings: Settings) -> Iterator[str]:
     wants_gpu = settings.n_gpu_layers != 0 and settings.device != ("none",)
     if wants_gpu and not all_gpus() and (unused := unused_gpu(gpu_backends())):
         yield unused
