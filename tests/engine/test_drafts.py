@@ -10,6 +10,7 @@ from strata.engine.setup import options
 from strata.engine.state.memory import Memory
 from strata.llama.context import Context
 from strata.tokens import Step
+from tests.conftest import ON_DEVICE
 from tests.engine.rig import MEMORIES, join, words
 from tests.engine.test_properties import what_follows
 from tests.support.drafts import (
@@ -107,12 +108,14 @@ def test_a_reply_beside_a_long_prefill_keeps_its_drafts(start, memory, monkeypat
         reply, long = rig.submit(words(20, 1), words(30, 2)), rig.submit(words(1500, 3))
     rig.assert_exact(reply, long)
     # The reply has ended while the prefill went on, and that in fewer passes than it has tokens.
-    assert rig.batches[-3:-1] == [[256], [256]] and len(rig.batches) < 36
+    # A device reads in no blocks, so the prompt's odd part comes at its end.
+    whole = rig.batches[-4:-2] if ON_DEVICE else rig.batches[-3:-1]
+    assert whole == [[256], [256]] and len(rig.batches) < 36
     assert reply.accepted_tokens > 12
 
 
 def test_a_batch_is_bounded_in_time(start, monkeypatch):
-    rig, process = start("attention"), Context._process
+    rig, process = start("attention", batch_size=512), Context._process
 
     def at_ten_tokens_a_second(context):
         process(context)

@@ -14,7 +14,7 @@ _LEVELS = {3: logging.WARNING, 4: logging.ERROR}
 # The first counts Strata's spare cells as context. The others are no fault.
 _MISLEADING = re.compile(
     r"possible training context overflow|does not match expectation|sharing with layer"
-    r"|has unused tensor|tensor overrides to CPU are used with mmap"
+    r"|has unused tensor|tensor overrides to CPU are used with mmap|Flash Attention over K/V rows"
 )
 
 
