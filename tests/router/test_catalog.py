@@ -30,7 +30,7 @@ load-on-startup = true
 stop-timeout = 5
 
 [größer]
-  model = {models}/small.gguf
+  model = "{models}/small.gguf"
   alias = a, b
   tags = code
   top_k=7

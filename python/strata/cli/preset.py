@@ -21,6 +21,8 @@ FOR_ALL = "*"
 _COMMENT = r"\s*(?:[;#].*)?"
 _SECTION = re.compile(rf"\[\s*([^]]*[^]\s])\s*\]{_COMMENT}")
 _PAIR = re.compile(rf"([A-Za-z_][\w.-]*)\s*=\s*([^;#]*?){_COMMENT}")
+# As Windows copies a path.
+_IN_QUOTES = re.compile(r'^"([^"]*)"$')
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ def read_preset(path: Path) -> dict[str, list[Line]]:
             sections[name] = []
         elif pair := _PAIR.fullmatch(line):
             if pair[1] != "version":
-                sections.setdefault(name, []).append(Line(place, pair[1], pair[2]))
+                value = _IN_QUOTES.sub(r"\1", pair[2])
+                sections.setdefault(name, []).append(Line(place, pair[1], value))
         elif not re.fullmatch(_COMMENT, line):
             raise StartupError(f"{place}: {line!r:.80} is neither `[name]` nor `key = value`")
     return sections
