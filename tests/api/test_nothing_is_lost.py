@@ -62,6 +62,8 @@ def test_every_spelling_of_a_budget_and_a_limit(protocol):
 @each_protocol
 def test_every_field_of_the_sampler(protocol):
     fields = dict.fromkeys(Sampling.__struct_fields__, 1)
+    # Only `/infill` has this one, by its `samplers`.
+    del fields["infill"]
     fields |= {"dry_sequence_breakers": ("\n",), "logit_bias": {5: 2}, "ignore_eos": True}
     assert parse(protocol, body(protocol, **fields)).sampling == Sampling(**fields)
     assert parse(protocol, body(protocol, repetition_penalty=1.5)).sampling.repeat_penalty == 1.5

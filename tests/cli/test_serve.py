@@ -51,7 +51,8 @@ def test_defaults_are_those_of_the_settings():
 
 def test_every_setting_can_be_set():
     given = serve.make_context("serve", []).params
-    assert {*given, *VARIABLES} == {f.name for f in fields(Settings)}
+    by_the_router = "is_routed", "twin_name", "most_context_tokens", "unseen_bytes"
+    assert {*given, *VARIABLES, *by_the_router} == {f.name for f in fields(Settings)}
 
 
 def test_llama_servers_short_forms():
