@@ -4,7 +4,7 @@ import json
 import shlex
 import sys
 from contextlib import closing
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, replace
 from itertools import takewhile
 
 from strata.cli.command import settings_from
@@ -21,6 +21,8 @@ from strata.settings import Settings
 def load(*words):
     asked = settings_from(**serve.make_context("serve", list(map(str, words))).params)
     settings = fitted(asked)
+    # Fitting may choose longer pieces, and then estimates for those.
+    asked = replace(asked, ubatch_size=settings.ubatch_size)
     guess = choose(shape_of(asked, asked), asked, free_memory_of(chosen_gpus(asked), asked)).usage
     with closing(Model(settings)) as model, closing(open_memory(model, settings)) as memory:
         context = memory.context

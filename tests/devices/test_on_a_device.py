@@ -51,7 +51,7 @@ CASES = {
     "some layers": ("attention", "-ngl 2 -c 8192 -b 4096"),
     "no flash attention": ("sliding", "-fa off -c 16384 -ub 1024 -b 768"),
     "recurrent": ("recurrent", "-c 4096 -ub 2560"),
-    "experts": ("experts", "-ncmoe 3 -c 4096"),
+    "experts": ("experts", "-ncmoe 3 -c 4096 -ub 512"),
     "rules": ("experts", "-ot exps=CPU -nkvo -c 4096"),
     "cache": ("experts", "-cmoe --moe-cache-mib 12 --moe-cache-cpu-share 0.5 -c 4096"),
     "needless cache": ("hybrid", "--moe-cache-mib 12 -c 4096"),
