@@ -18,7 +18,7 @@ from strata.api.archive import Archive
 from strata.api.http_server import HttpServer
 from strata.api.models import Card
 from strata.errors import EngineError, OverloadedError
-from strata.llama.files import ModelFiles, files_of
+from strata.llama.files import ModelFiles, files_of, size_of
 from strata.monitor import Monitor
 from strata.monitor.stats import CacheUsage, EngineStats
 from strata.service import AnyService, Service, SharedCache, open_service
@@ -53,7 +53,7 @@ class _OneModel:
             trained_tokens=weights.trained_tokens,
             vocabulary_size=service.model.vocabulary.size,
             sees_images=service.sees_images,
-            size_bytes=sum(path.stat().st_size for path in files_of(service.settings.model)),
+            size_bytes=size_of(service.settings.model),
             memory_bytes={name: usage.total_bytes for name, usage in service.device_usage.items()},
         )
 

@@ -17,7 +17,7 @@ from strata.cli.preset import FOR_ALL, Line, read_preset
 from strata.cli.preset_options import LOAD_AT_START, NAMING, TAGS, by_option, options_from
 from strata.engine.setup.fit.choice import AMPLE_TOKENS
 from strata.errors import StartupError
-from strata.llama.files import PART, files_of
+from strata.llama.files import PART, size_of
 from strata.models import hub, names
 from strata.models.find import REPOSITORY
 from strata.router.messages import Catalog, CommandLine, Entry
@@ -61,8 +61,8 @@ def catalog_of(given: CommandLine, routes: list[str], *, is_start: bool) -> Cata
     for id, source in sources.items():
         has_its_own = source.origin != "preset" or source.naming_line
         source.lines = (unnamed if has_its_own else common) | source.lines
-        card = Card(id=id, aliases=source.listed("alias"), tags=source.listed(TAGS))
-        card = with_fields(card, source=source.origin)
+        aliases, tags = source.listed("alias"), source.listed(TAGS)
+        card = Card(id=id, aliases=aliases, tags=tags, source=source.origin)
         is_required = is_start and source.origin == "command_line"
         try:
             entry = _entry(card, source, given, has_company)
@@ -96,7 +96,7 @@ def found(entry: Entry, *, offline: bool) -> Entry:
         context_tokens=settings.ctx_size or min(purpose.trained_tokens, most_tokens),
         trained_tokens=purpose.trained_tokens,
         sees_images=settings.mmproj is not None,
-        size_bytes=sum(path.stat().st_size for path in files_of(settings.model)),
+        size_bytes=size_of(settings.model),
     )
     options = entry.options | as_found(settings)
     return replace(entry, card=card, options=options, needs_download=False)

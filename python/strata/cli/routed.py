@@ -1,9 +1,7 @@
 """A worker of the router: `python -m strata.cli.routed PIPE [FOLDER]`, by descriptor."""
 
-import faulthandler
 import os
 import signal
-import sys
 import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -12,14 +10,11 @@ from typing import Any
 
 from strata.errors import StartupError, StrataError
 from strata.monitor import configure_logging
-from strata.system.children import prepare_to_serve
+from strata.system.children import prepare_to_serve, run_as_child
 from strata.system.signals import on_stop_signals
 
 
-def main(pipe: int, *others: int) -> None:
-    for descriptor in (pipe, *others):
-        os.set_inheritable(descriptor, False)
-    faulthandler.enable(all_threads=False)
+def main(pipe: int, *_kept_open: int) -> None:
     prepare_to_serve()
     router = Connection(pipe)
     greeting = router.recv()
@@ -59,11 +54,6 @@ def main(pipe: int, *others: int) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main(*map(int, sys.argv[1:]))
-    except (KeyboardInterrupt, EOFError):
-        pass
-    except StrataError as error:
-        sys.exit(f"Error: {error}")
+    run_as_child(main)
     # The next model waits for this one's memory, and all that matters is closed.
     os._exit(0)

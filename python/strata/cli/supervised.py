@@ -1,11 +1,9 @@
 """The model's process: `python -m strata.cli.supervised PIPE LISTENER [FOLDER]`, by descriptor."""
 
-import faulthandler
 import logging
 import os
 import signal
 import socket
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,10 +13,9 @@ from typing import Any
 
 from strata.cli.command import as_found, settings_from
 from strata.cli.supervisor import Loaded
-from strata.errors import StrataError
 from strata.monitor import Monitor, configure_logging
 from strata.store.folders import FolderLock
-from strata.system.children import prepare_to_serve
+from strata.system.children import prepare_to_serve, run_as_child
 from strata.system.signals import STOP_SIGNALS, on_stop_signals
 
 log = logging.getLogger("strata")
@@ -39,9 +36,6 @@ def _end_with(outer: Connection) -> None:
 
 
 def main(pipe: int, listener: int, folder: int | None = None) -> None:
-    for descriptor in filter(None, (pipe, listener, folder)):
-        os.set_inheritable(descriptor, False)
-    faulthandler.enable(all_threads=False)
     outer = Connection(pipe)
     options = outer.recv()
     threading.Thread(None, _end_with, "strata-lifeline", (outer,), daemon=True).start()
@@ -72,9 +66,4 @@ def serve_here(
 
 
 if __name__ == "__main__":
-    try:
-        main(*map(int, sys.argv[1:]))
-    except (KeyboardInterrupt, EOFError):
-        pass
-    except StrataError as error:
-        sys.exit(f"Error: {error}")
+    run_as_child(main)

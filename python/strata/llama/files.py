@@ -31,6 +31,11 @@ def files_of(model: Path) -> list[Path]:
     return [path for name in parts(model.name) if (path := model.with_name(name)).is_file()]
 
 
+def size_of(model: Path) -> int:
+    """In bytes, of all its files."""
+    return sum(path.stat().st_size for path in files_of(model))
+
+
 def fingerprint(paths: Sequence[Path]) -> bytes:
     """Size, time and samples from all over a file: hashing gigabytes would hold up the start."""
     digest = blake2b(digest_size=16)

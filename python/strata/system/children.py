@@ -1,10 +1,13 @@
 """Starting a model's process, and how it ended."""
 
+import faulthandler
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from strata.errors import StrataError
 
 # A busy thread keeps the GIL for this long while the engine waits. The default is a GPU's pass.
 _SWITCH_SECONDS = 0.0002
@@ -26,6 +29,20 @@ def start_child(
         env={"GGML_NO_BACKTRACE": "1", **os.environ},
         start_new_session=start_new_session,
     )
+
+
+def run_as_child(main: Callable[..., None]) -> None:
+    """The other side of `start_child`: `main` gets those descriptors."""
+    descriptors = [int(word) for word in sys.argv[1:]]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    faulthandler.enable(all_threads=False)
+    try:
+        main(*descriptors)
+    except (KeyboardInterrupt, EOFError):
+        pass
+    except StrataError as error:
+        sys.exit(f"Error: {error}")
 
 
 def prepare_to_serve() -> None:

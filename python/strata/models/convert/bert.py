@@ -12,7 +12,7 @@ import gguf
 from gguf import PoolingType
 from msgspec import Struct
 
-from strata.models.convert.config import Bert, CannotConvertError, read_json
+from strata.models.convert.config import Bert, CannotConvertError, read_json, write_dimensions
 from strata.models.convert.tokenizer import SPACE_MARK, UNKNOWN_PIPELINE, TokenizerFile
 from strata.system.header import SECOND_IDS_KEY
 
@@ -36,10 +36,7 @@ class _Module(Struct):
 
 def write_bert(writer: gguf.GGUFWriter, folder: Path, config: Bert) -> None:
     writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
+    write_dimensions(writer, config)
     writer.add_layer_norm_eps(config.layer_norm_eps)
     writer.add_causal_attention(False)
     writer.add_pooling_type(PoolingType.RANK if config.is_reranker else _pooling(folder))

@@ -47,8 +47,8 @@ class Rope(Struct, frozen=True):
         return self.rope_type or self.type
 
 
-class Config(Struct, frozen=True):
-    """The defaults are those of Transformers."""
+class Dimensions(Struct, frozen=True):
+    """What every architecture's `config.json` must have."""
 
     model_type: str
     vocab_size: int
@@ -56,6 +56,11 @@ class Config(Struct, frozen=True):
     intermediate_size: int
     num_hidden_layers: int
     num_attention_heads: int
+
+
+class Config(Dimensions, frozen=True):
+    """The defaults are those of Transformers."""
+
     num_key_value_heads: int | None = None
     head_dim: int | None = None
     max_position_embeddings: int = 2048
@@ -101,13 +106,7 @@ class Config(Struct, frozen=True):
         return self.is_smollm3 if self.tie_word_embeddings is None else self.tie_word_embeddings
 
 
-class Bert(Struct, frozen=True):
-    model_type: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
+class Bert(Dimensions, frozen=True):
     max_position_embeddings: int = 512
     type_vocab_size: int = 2
     layer_norm_eps: float = 1e-12
@@ -192,13 +191,17 @@ def read_generation(folder: Path) -> Generation:
     return read_json(path, Generation) if path.exists() else Generation()
 
 
-def write_config(writer: gguf.GGUFWriter, config: Config, generation: Generation) -> None:
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
+def write_dimensions(writer: gguf.GGUFWriter, config: Dimensions) -> None:
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_head_count(config.num_attention_heads)
+
+
+def write_config(writer: gguf.GGUFWriter, config: Config, generation: Generation) -> None:
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    write_dimensions(writer, config)
     writer.add_head_count_kv(config.kv_heads)
     writer.add_key_length(config.head_size)
     writer.add_value_length(config.head_size)

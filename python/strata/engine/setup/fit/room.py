@@ -8,7 +8,7 @@ from strata.engine.setup.fit.choice import FreeMemory, loss
 from strata.errors import StartupError
 from strata.llama import Model
 from strata.llama.devices import HOST, chosen_gpus
-from strata.llama.files import files_of
+from strata.llama.files import size_of
 from strata.llama.usage import mapped_bytes
 from strata.settings import MIB, Settings
 
@@ -54,6 +54,6 @@ def unseen_bytes(model: Model, memory_bytes: Mapping[str, int]) -> dict[str, int
 
 
 def _has_room_for_files(settings: Settings, free: FreeMemory) -> bool:
-    size_bytes = sum(path.stat().st_size for path in files_of(settings.model)) + _ENCODER_BYTES
+    size_bytes = size_of(settings.model) + _ENCODER_BYTES
     is_on_gpu = free.gpu_bytes and settings.n_gpu_layers != 0
     return size_bytes <= (sum(free.gpu_bytes.values()) if is_on_gpu else free.host_bytes)
