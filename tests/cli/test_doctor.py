@@ -85,3 +85,9 @@ def test_models_that_do_not_chat_pass(doctor, tmp_path):
     assert result.exit_code == 0 and "embedding model answers" in rows["verdict"]
     result, rows = doctor(scripted(template="empty", markers=MARKERS), "-c", 64, "-t", 1)
     assert result.exit_code == 0 and "no chat template" in rows["verdict"]
+
+
+def test_a_named_template_is_checked_for_a_model_without_one(doctor):
+    model = scripted(template="empty", markers=MARKERS)
+    result, rows = doctor(model, "-c", 64, "-t", 1, "--chat-template", "chatml")
+    assert result.exit_code == 0 and "too small" in rows["verdict"]

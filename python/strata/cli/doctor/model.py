@@ -43,7 +43,8 @@ def check_model(settings: Settings) -> None:
     with closing(Model(placed)) as model:
         show("model", f"{settings.model.name} ({model.weights.architecture})")
         show("memory", model.memory_kind.value)
-        has_template = bool(model.chat_template or settings.chat_template_file)
+        given = settings.chat_template or settings.chat_template_file
+        has_template = bool(model.chat_template or given)
         faults = _check_template(model, settings) if has_template else []
         with closing(open_memory(model, placed)) as memory:
             _show_placement(model, memory, settings)
