@@ -113,6 +113,8 @@ def test_no_key_sees_anothers_data_and_a_deletion_reaches_every_model(server, ho
         request = body("responses", "a secret of Ann's", model=model, cache_salt="", **fields)
         return server.http.post(PATHS["responses"], json=request, headers={"x-api-key": key}).json()
 
+    unrelated = ToolLoop(3, model="large"), ToolLoop(4, model="small")
+    assert not any(loop.play(server) for loop in unrelated)
     first, bob = ask("large", "ann"), {"x-api-key": "bob"}
     path = f"/v1/responses/{first['id']}"
     assert ask("large", "bob", strata_checkpoint=False)["strata"]["cached_tokens"] == 0
@@ -127,6 +129,7 @@ def test_no_key_sees_anothers_data_and_a_deletion_reaches_every_model(server, ho
     assert holders() == []
     for model in ("large", "small"):
         assert ask(model, "ann", strata_checkpoint=False)["strata"]["cached_tokens"] < 8
+    assert all(loop.play(server) for loop in unrelated)
 
 
 @full_only

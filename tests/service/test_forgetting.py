@@ -34,10 +34,10 @@ class Folder:
         self.path, self._model = path, narrow(memory)
 
     @contextmanager
-    def served(self, protocol=RESPONSES, spec_type="auto"):
+    def served(self, protocol=RESPONSES, spec_type="auto", **settings):
         """A shutdown writes all state that is worth a file."""
         with serve(
-            self._model, cache_dir=self.path, cache_disk_mib=256, spec_type=spec_type
+            self._model, cache_dir=self.path, cache_disk_mib=256, spec_type=spec_type, **settings
         ) as server:
             self._secret_ids = np.array(server.tokenize(SECRET), "<i4").tobytes()
             yield Agent(server, protocol, salt="own")
@@ -128,6 +128,32 @@ def test_a_deletion_that_was_cut_short_is_finished_at_the_next_start(hybrids_fol
     assert hybrids_folder.holding_the_secret() == {"state", "records"}
     with hybrids_folder.served():
         assert not hybrids_folder.holding_the_secret()
+
+
+def test_of_another_models_state_a_deletion_leaves_what_other_turns_need(hybrids_folder):
+    folder, secret = hybrids_folder, [START[0], user(f"Key:{SECRET}")]
+    with folder.served(twin_name="other") as agent:
+        looping, _ = agent.loop(START, 2)
+        answer = agent.ask(secret)
+        # A raw prompt has no record.
+        raw = {"prompt": f"Key:{SECRET} {filler(100)}", "max_tokens": 1, "cache_salt": agent.salt}
+        agent.server.http.post("/v1/completions", json=raw).raise_for_status()
+    assert folder.holding_the_secret() == {"state", "records"}
+    with folder.served() as agent:
+        delete(agent, answer)
+        assert not folder.holding_the_secret()
+    with folder.served(twin_name="other") as agent:
+        agent.ask(looping).assert_floor()
+
+
+def test_a_deleted_response_that_only_prewarmed_leaves_no_state(hybrids_folder):
+    prewarm = {"input": f"Key:{SECRET} {filler(100)}", "prompt_cache_options": {"prewarm": True}}
+    with hybrids_folder.served() as agent:
+        looping, _ = agent.loop(START, 1)
+        reply = agent.server.http.post("/v1/responses", json=prewarm | {"cache_salt": agent.salt})
+        agent.server.http.delete(f"/v1/responses/{reply.json()['id']}").raise_for_status()
+        agent.ask(looping).assert_floor()
+    assert not hybrids_folder.holding_the_secret()
 
 
 def test_a_one_off_is_written_nowhere(folder, protocol):

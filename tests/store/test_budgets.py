@@ -114,5 +114,5 @@ def test_a_whole_scope_can_be_dropped(start, tmp_path, layout):
     engine = start(layout)
     chat = converse(engine, 1, 3)
     rest(engine)
-    engine.store.forget(SCOPE, chat.tokens[:0], None)
+    engine.store.forget_scope(SCOPE, lambda tokens: False)
     assert (engine.restore(chat.tokens), files_in(tmp_path)) == (0, [])

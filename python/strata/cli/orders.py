@@ -79,9 +79,9 @@ class Orders:
         with self._opened:
             self._server.run()
 
-    def forget(self, scope: bytes) -> None:
+    def forget(self, scope: bytes, id: str) -> None:
         if isinstance(service := self._server.service, Service):
-            service.forget_scope(scope)
+            service.eraser.erase_unrecorded(scope, id)
 
     def _beside(self, others: list[Loaded]) -> Settings:
         unseen = sum((Counter(other.unseen_bytes) for other in others), Counter[str]())

@@ -87,23 +87,34 @@ class Engine:
         """End the job before the next batch. What it has evaluated is kept."""
         job.cancelled = True
 
-    def forget(self, scope: bytes, tokens: Tokens, keep_tokens: int) -> None:
+    def forget(
+        self,
+        scope: bytes,
+        tokens: Tokens,
+        keep_tokens: int,
+        is_kept: Callable[[Tokens], bool] = lambda path: False,
+    ) -> None:
         """Remove all state that goes beyond `keep_tokens` of `tokens`, and block until it is gone.
 
         That is every path that begins so, also one that parts from `tokens` later. A request in
-        progress keeps its own state. Not for the engine's thread.
+        progress keeps its own state. `is_kept` is for `purge`. Not for the engine's thread.
         """
         if keep_tokens >= len(tokens):
             return
         self._do(lambda: self._drop(scope, tokens[: Slices(tokens).edge_before(keep_tokens) + 1]))
+        self.purge(scope, is_kept)
+
+    def forget_scope(self, scope: bytes, is_kept: Callable[[Tokens], bool]) -> None:
+        """Drop the scope's state apart from those paths, where a turn's tokens are not known."""
+        self._do(lambda: self._drop(scope, np.empty(0, np.int32)))
+        self._do(lambda: self._store.forget_scope(scope, is_kept))
+
+    def purge(self, scope: bytes, is_kept: Callable[[Tokens], bool]) -> None:
+        """The same for the files of other models and settings, and those that are left over."""
         try:
-            self._store.purge(scope)
+            self._store.purge(scope, is_kept)
         except OSError as error:
             raise EngineError(f"cached state could not be deleted: {error.strerror}") from error
-
-    def forget_scope(self, scope: bytes) -> None:
-        """The same for all of the scope, when another model has deleted a turn."""
-        self._do(lambda: self._drop(scope, np.empty(0, np.int32)))
 
     def wait_idle(self) -> None:
         """Block until no job is queued or running, and the last one's state is saved."""

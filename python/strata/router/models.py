@@ -137,12 +137,12 @@ class Models:
     def _choices(self) -> str:
         return f"the models are: {', '.join(self.all) or 'none'}"
 
-    def _forget(self, id: str, scope: bytes) -> None:
+    def _forget(self, id: str, scope: bytes, record_id: str) -> None:
         """On a thread that a worker's call has."""
         for run in list(self.pool.runs):
             if run.model.id == id and run.worker:
                 try:
-                    run.worker.call("forget", scope)
+                    run.worker.call("forget", scope, record_id)
                 except (OverloadedError, StartupError):
                     # It is stopping, and then holds nothing but its files.
                     run.worker.ended.result()

@@ -2,10 +2,14 @@
 
 A turn that a later one rests on must stay. So each is first marked, in a document, and a marked
 turn goes once it has no children. The marks also let a restart finish what a crash cut short.
+
+Another model may have read a turn in tokens of its own, and a turn may have no record. There its
+state cannot be found, so the scope keeps only the state whose tokens another record has anyway.
 """
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from strata.engine import Engine
 from strata.prompt import Frontier, PromptInputs
@@ -13,6 +17,8 @@ from strata.prompt.frontier import read_ahead_id
 from strata.prompt.tools import document_name
 from strata.service.explain import Explainer
 from strata.service.read_ahead import ReadAhead
+from strata.store import Budgets
+from strata.tokens import Tokens
 
 _MARK = "deleted/"
 
@@ -21,11 +27,16 @@ class Eraser:
     """Safe to use from any thread but the engine's. It waits for the engine and the disk."""
 
     def __init__(
-        self, inputs: PromptInputs, engine: Engine, explainer: Explainer, read_ahead: ReadAhead
+        self,
+        inputs: PromptInputs,
+        engine: Engine,
+        explainer: Explainer,
+        read_ahead: ReadAhead,
+        shared: Budgets | None,
     ) -> None:
         self._records, self._tokenizer = inputs.records, inputs.format.tokenizer
         self._engine, self._explainer, self._read_ahead = engine, explainer, read_ahead
-        self._lock = threading.Lock()
+        self._shared, self._lock = shared, threading.Lock()
 
     def erase(self, scope: bytes, turn_ids: Iterable[str]) -> None:
         for turn_id in turn_ids:
@@ -36,6 +47,12 @@ class Eraser:
             self._erase_marked()
         finally:
             self._records.scrub()
+
+    def erase_unrecorded(self, scope: bytes, id: str) -> None:
+        """Drop the state that no record has, apart from this one, which is being deleted."""
+        self._tokenizer.forget(scope)
+        self._read_ahead.wait_submitted()
+        self._engine.forget_scope(scope, self._is_kept(scope, id))
 
     def resume(self) -> None:
         if self._erase_marked():
@@ -57,6 +74,9 @@ class Eraser:
         if records.document(scope, _MARK + turn_id) is None:
             return None
         if (record := records.named(scope, turn_id)) is None:
+            self.erase_unrecorded(scope, turn_id)
+            self._erase_elsewhere(scope, turn_id)
+            self._engine.purge(scope, self._is_kept(scope, turn_id))
             records.delete_document(scope, _MARK + turn_id)
             return None
         ahead = records.named(scope, read_ahead_id(turn_id))
@@ -75,8 +95,16 @@ class Eraser:
         """The state goes first, since only the record says where it is."""
         tokens, keep_tokens = self._records.tokens(id), self._records.shared_with_others(id)
         if tokens is not None and keep_tokens < len(tokens):
-            self._engine.forget(scope, tokens, keep_tokens)
+            self._erase_elsewhere(scope, id)
+            self._engine.forget(scope, tokens, keep_tokens, self._is_kept(scope, id))
         return self._records.remove(id)
+
+    def _erase_elsewhere(self, scope: bytes, id: str) -> None:
+        if self._shared:
+            self._shared.forget_elsewhere(self._engine.settings.alias, scope, id)
+
+    def _is_kept(self, scope: bytes, id: str) -> Callable[[Tokens], bool]:
+        return partial(self._records.has_path, scope, without=id)
 
     def _erase_unused_tools(self, scope: bytes, key: str) -> None:
         turns = (Frontier.of(r).turn for r in self._records.newest_first(scope) if r.payload)

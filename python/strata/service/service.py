@@ -96,7 +96,6 @@ class Service:
                 keep_old_reasoning=settings.old_reasoning == "keep",
                 max_prompt_tokens=self.context_tokens - 1,
             )
-            self._tokenizer = chat_format.tokenizer
             self._builder = PromptBuilder(inputs, settings.frontiers)
             self._explainer = Explainer(inputs, settings.explain_text)
             self._decoders = DecoderFactory(vocabulary, chat_format.dialect, settings)
@@ -105,9 +104,9 @@ class Service:
             self._recorder = Recorder(
                 self._builder, self._explainer, self._read_ahead, records_thread, settings
             )
-            self._eraser = Eraser(inputs, self.engine, self._explainer, self._read_ahead)
+            self.eraser = Eraser(inputs, self.engine, self._explainer, self._read_ahead, budgets)
             try:
-                self._eraser.resume()
+                self.eraser.resume()
             except StrataError as error:
                 log.warning("cannot yet remove a deleted response's state: %s", error)
             self._preparer = Preparer(self.engine.room)
@@ -141,13 +140,7 @@ class Service:
 
         What is left on the disk of deleted documents goes too.
         """
-        await asyncio.to_thread(self._eraser.erase, scope.key, turn_ids)
-
-    def forget_scope(self, scope: bytes) -> None:
-        """Another model has removed a turn, which this one may have read as text. It blocks."""
-        self._tokenizer.forget(scope)
-        self._read_ahead.wait_submitted()
-        self.engine.forget_scope(scope)
+        await asyncio.to_thread(self.eraser.erase, scope.key, turn_ids)
 
     async def count_tokens(self, request: Request) -> int:
         try:

@@ -127,9 +127,11 @@ class StateCache:
 
     def forget(self, scope: bytes, tokens: Tokens) -> None:
         """Drop all that begins with `tokens`, whose last one is text or starts an image."""
-        end = Slices(tokens).position_of(max(len(tokens) - 1, 0))
         self._live.forget(scope, tokens)
-        self.store.forget(scope, tokens, lambda blob: self._memory.shorten(blob, end))
+        # Without tokens, `Engine.forget_scope` chooses what the store drops.
+        if len(tokens):
+            end = Slices(tokens).position_of(len(tokens) - 1)
+            self.store.forget(scope, tokens, lambda blob: self._memory.shorten(blob, end))
 
     def _save_segments(self, sequence: LiveSequence, held_tokens: int) -> bool:
         scope, tokens, slices = sequence.scope, sequence.tokens, sequence.slices

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 RECORDS_BOUND_BYTES = 256 * MIB
 DOCUMENTS_BOUND_BYTES = 128 * MIB
 RETRY_SECONDS = 1.0
+_PROBE = "/probe"
 
 
 class RecordStore:
@@ -104,8 +105,22 @@ class RecordStore:
 
     def shared_with_others(self, id: str) -> int:
         """How many of the record's leading tokens another of its scope has too."""
-        with self._lock:
+        # This and a scrub must not have the index at once.
+        with self._writing, self._lock:
             return self._index.shared_with_others(id)
+
+    def has_path(self, scope: bytes, tokens: Tokens, *, without: str) -> bool:
+        """Whether a record of the scope begins with `tokens`, apart from the one of that id."""
+        tokens, index = packed(tokens), self._index
+        with self._writing, self._lock:
+            if index.shared_with(without, tokens) == len(tokens):
+                return index.shared_with_others(without) >= len(tokens)
+            # The index compares only records with each other.
+            index.insert(_PROBE, scope, b"", None, 0, tokens, [], b"")
+            try:
+                return index.shared_with_others(_PROBE) == len(tokens)
+            finally:
+                index.remove(_PROBE)
 
     def remove(self, id: str) -> bool:
         """False if there is no such record, or it has children."""

@@ -91,10 +91,6 @@ class Blobs:
 
     def cut(self, scope: bytes, tokens: Tokens) -> int | None:
         """Drop every path that begins with `tokens`. Gives a segment whose bytes go too far."""
-        if not len(tokens):
-            for item in [item for item, entry in self.entries.items() if entry.scope == scope]:
-                if item in self.entries:
-                    self.drop(item)
         dropped, shortened = self.index.cut(scope, tokens)
         for each in dropped:
             self._delete_file(self.entries.pop(each))

@@ -49,9 +49,9 @@ class Budgets:
         cache_dir: Path,
         disk_mib: int,
         ram_mib: int | None,
-        forget: Callable[[str, bytes], None] = lambda model, scope: None,
+        forget: Callable[[str, bytes, str], None] = lambda model, scope, id: None,
     ) -> None:
-        """Without `ram_mib`, the lowest offer holds. `forget` has a model's store drop a scope."""
+        """Without `ram_mib`, the lowest offer holds. `forget` tells a model of a deletion."""
         self._root, self._forget = cache_dir / STATE_FOLDER, forget
         self._disk_bytes = disk_mib * MIB
         self._ram_bytes = None if ram_mib is None else ram_mib * MIB
@@ -119,11 +119,11 @@ class Budgets:
             store.is_due = False
             return not store.has_left
 
-    def forget_elsewhere(self, model: str, scope: bytes) -> None:
-        """Another model's tokens cannot be compared with this one's, so all of the scope goes."""
+    def forget_elsewhere(self, model: str, scope: bytes, id: str) -> None:
+        """Tell the other models that are loaded that this record is being deleted."""
         for other in list(self._stores):
             if other != model:
-                self._forget(other, scope)
+                self._forget(other, scope, id)
 
     def usage(self) -> CacheUsage:
         with self._changed:

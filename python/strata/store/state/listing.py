@@ -4,12 +4,15 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from strata.store.folders import open_private
 from strata.store.state.file import DamagedFileError, Header, read_header
+from strata.tokens import Tokens
 
 log = logging.getLogger(__name__)
 
@@ -58,12 +61,24 @@ def remove_if_empty(folder: Path) -> None:
         _label_of(folder).unlink()
 
 
-def delete_scope(files: Iterable[ListedFile], scope: bytes) -> None:
-    """Delete those that are the scope's, or too damaged to tell. Raises OSError."""
+def delete_scope(
+    files: Iterable[ListedFile], scope: bytes, is_kept: Callable[[Tokens], bool]
+) -> None:
+    """Delete the scope's, apart from those paths, and any too damaged to tell. Raises OSError."""
+    headers, unwanted = {}, []
     for file in files:
-        with contextlib.suppress(DamagedFileError, FileNotFoundError):
-            if _header_of(file).scope != scope:
-                continue
+        try:
+            if (header := _header_of(file)).scope == scope:
+                headers[file] = header
+        except (DamagedFileError, FileNotFoundError):
+            unwanted.append(file)
+    kept: dict[bytes, Header] = {}
+    for file, header in sorted(headers.items(), key=lambda pair: pair[1].start):
+        if (header.base is None or header.base in kept) and is_kept(_tokens_of(header, kept)):
+            kept[header.name] = header
+        else:
+            unwanted.append(file)
+    for file in unwanted:
         file.path.unlink(missing_ok=True)
         remove_if_empty(file.path.parent)
 
@@ -99,6 +114,15 @@ def delete(path: Path) -> None:
 
 def _header_of(file: ListedFile) -> Header:
     return read_header(file.path, bytes.fromhex(file.path.parent.name.partition("-")[0]))
+
+
+def _tokens_of(header: Header, by_name: Mapping[bytes, Header]) -> Tokens:
+    """From the root to the file's end."""
+    pieces = [header.tokens]
+    while header.base:
+        end, header = header.start, by_name[header.base]
+        pieces.append(header.tokens[: end - header.start])
+    return np.concatenate(pieces[::-1])
 
 
 def _label_of(folder: Path) -> Path:

@@ -166,9 +166,19 @@ class StateStore:
                 self._shorten(item, shorten)
             self._publish()
 
-    def purge(self, scope: bytes) -> None:
-        """Remove all of the scope's state that is not in use here. Raises OSError."""
-        self._budgets.forget_elsewhere(self._model, scope)
+    def forget_scope(self, scope: bytes, is_kept: Callable[[Tokens], bool]) -> None:
+        """Drop the scope's state, apart from those paths."""
+        with self._lock:
+            self._writer.plan([])
+            self._writer.wait()
+            for item, entry in list(self._blobs.entries.items()):
+                tokens = self._index.tokens(item) if entry.scope == scope else None
+                if tokens is not None and not is_kept(tokens):
+                    self._blobs.drop(item)
+            self._publish()
+
+    def purge(self, scope: bytes, is_kept: Callable[[Tokens], bool]) -> None:
+        """The same for the files that are not in use here, of any model. Raises OSError."""
         if self._root is None:
             return
         self.wait_written()
@@ -176,7 +186,7 @@ class StateStore:
         with self._lock:
             entries, writing = self._blobs.entries.items(), self._writer.writing
             used = {each.name.hex() for item, each in entries if each.has_file or item == writing}
-        delete_scope((file for file in files if file.path.stem not in used), scope)
+        delete_scope((file for file in files if file.path.stem not in used), scope, is_kept)
         self._budgets.recount()
         with self._lock:
             self._blobs.limits(anew=True)
