@@ -72,6 +72,22 @@ class RawPrompt(Struct, frozen=True):
     marks: tuple[int, int] = (0, 0)
 
 
+class Snippet(Struct):
+    text: str
+    filename: str = "tmp"
+
+
+class Gap(Struct, frozen=True):
+    """The code around a cursor, from which a `RawPrompt` is laid out."""
+
+    prefix: str
+    # The start of the cursor's line, after `prefix`.
+    line: str
+    suffix: str
+    # From other files, the oldest first.
+    snippets: list[Snippet]
+
+
 class LineLimits(Struct, frozen=True):
     """The reply ends at a line with less indentation, or at the first line's end after so long."""
 
@@ -162,6 +178,8 @@ class Request(Struct, frozen=True):
     route: str = ""
     # The name in its User-Agent.
     client: str = ""
+    # For its model to be loaded. It counts as time in the queue.
+    waited_seconds: float = 0.0
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()

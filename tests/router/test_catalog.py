@@ -10,6 +10,8 @@ from strata.cli.command import TYPED
 from strata.cli.serve import serve
 from strata.errors import StartupError
 from strata.router.messages import CommandLine
+from tests.service.test_infill import MARKERS
+from tests.support.assets import scripted
 
 # With each kind of line that llama-server's README shows.
 PRESET = """version = 1
@@ -176,3 +178,9 @@ def test_models_on_the_command_line(models, tmp_path):
         catalog(twin, tmp_path / "gone.gguf")
     with pytest.raises(StartupError, match="--alias suits only one model"):
         catalog(twin, models / "large.gguf", "--alias", "mine")
+
+
+def test_a_card_says_before_any_load_whether_there_is_a_template(with_preset):
+    plain = f"model = {scripted('hybrid', template='empty', markers=MARKERS)}"
+    entries = with_preset(f"[plain]\n{plain}\n[given]\n{plain}\nchat-template = chatml")
+    assert [id for id, entry in entries.items() if not entry.card.has_template] == ["plain"]

@@ -2,6 +2,7 @@
 last reply's ids only if that turn's record survived."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 
@@ -13,6 +14,8 @@ import pytest
 from tests.api.wire import PATHS, body, events_in
 from tests.cli.loop import FLAGS, ToolLoop
 from tests.router.conftest import statuses, wait_for_status, worker_of
+from tests.service.test_infill import GAP, MARKERS
+from tests.support.assets import scripted
 from tests.support.cold import TOLERANCE, ColdModel
 from tests.support.process import launch, wait_for
 from tests.support.sweeps import full_only, sweep
@@ -115,14 +118,46 @@ def test_streams_have_heartbeats_while_their_model_loads(server, models):
         events = [[*start, *stream] for start, stream in zip(early, streams, strict=True)]
         last = list(events_in(refused.iter_lines()))[-1]
 
-        assert len({event.chunk.id for event in events[0] if event.type == "chunk"}) == 1
+        chunks = (event.chunk for event in events[0] if event.type == "chunk")
+        assert len({(chunk.id, chunk.created) for chunk in chunks}) == 1
         assert chat.get_final_completion().choices[0].message.role == "assistant"
         assert [event.sequence_number for event in events[1]] == list(range(len(events[1])))
         assert response.get_final_response().id == events[1][0].response.id
+        assert response.get_final_response().created_at == events[1][0].response.created_at
         assert [event.type for event in events[2]].count("message_start") == 1
         thinking, *rest = message.get_final_message().content
         assert thinking.thinking and "thinking" not in [block.type for block in rest]
         assert last["response"]["error"]["code"] == "context_length_exceeded"
+
+
+def test_infill_has_heartbeats_during_a_load_and_its_times_count_the_wait(models, tmp_path):
+    (coder := tmp_path / "größer.gguf").symlink_to(
+        scripted("hybrid", template="empty", markers=MARKERS)
+    )
+    flags = models / "small.gguf", coder, *FLAGS, "--models-max", 1, "--models-default", coder.stem
+    env, request = {"STRATA_HEARTBEAT_SECONDS": "0.02"}, GAP | {"stream": True, "n_predict": 2}
+    with launch(*flags, cache_dir=tmp_path / "cache", env=env) as server, ExitStack() as opened:
+        with holding_the_room(server, models, "small"):
+            stream = opened.enter_context(server.http.stream("POST", "/infill", json=request))
+            events, began_at = events_in(stream.iter_lines()), time.monotonic()
+            assert [next(events)["content"] for _ in range(10)] == [""] * 10
+            assert statuses(server)[coder.stem] == "loading"
+            waited_seconds = time.monotonic() - began_at
+        last = list(events)[-1]
+        assert (last["stop"], last["model"]) == (True, coder.stem)
+        timings = server.http.get("/strata/requests").json()["requests"][0]["timings"]
+        assert timings["first_token_seconds"] > timings["queue_seconds"] > waited_seconds
+
+
+@full_only
+def test_a_stream_whose_model_fails_to_load_is_listed_as_refused(models, tmp_path):
+    whole = (models / "small.gguf").read_bytes()
+    (tmp_path / "broken.gguf").write_bytes(whole[: len(whole) // 2])
+    env, request = {"STRATA_HEARTBEAT_SECONDS": "0.01"}, body("chat", cache_salt="", stream=True)
+    with launch("--models-dir", tmp_path, *FLAGS, cache_dir=tmp_path / "cache", env=env) as server:
+        assert "cannot be loaded" in server.http.post(PATHS["chat"], json=request).text
+        [row] = server.http.get("/strata/requests").json()["requests"]
+    assert (row["model"], row["refused"]) == ("broken", "server_error")
 
 
 @full_only

@@ -155,6 +155,7 @@ def test_without_a_template_only_conversations_are_refused(server):
         assert response.status_code == 400 and "--chat-template-file" in response.text
     assert server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}).is_success
     assert server.http.get("/props").json()["chat_template"] == ""
+    assert server.http.post("/api/show", json={}).json()["capabilities"] == ["completion"]
     assert "--embeddings" in server.http.post("/v1/embeddings", json={"input": "a"}).text
 
 

@@ -100,9 +100,9 @@ class _RecordingMonitor(Monitor):
         self.endings[id] = finished
         super().finished(id, finished, call_names)
 
-    def read_ahead(self, scope, tokens, seconds):
+    def read_ahead(self, tokens, seconds):
         self.read_ahead_tokens += tokens
-        super().read_ahead(scope, tokens, seconds)
+        super().read_ahead(tokens, seconds)
 
 
 class RunningServer:

@@ -1,15 +1,14 @@
 """What chat and raw completions share: one choice in an envelope, with usage and timings."""
 
-import time
 from abc import abstractmethod
 from typing import ClassVar
 
 from msgspec import Raw, Struct
 
-from strata.api.failures import Failure
 from strata.api.fields import CommonFields
-from strata.api.writer import Json, Reply, Writer
+from strata.api.writer import Json, Writer
 from strata.events import Finished, Logprob, TokenLogprobs
+from strata.request import Request
 
 
 class StreamOptions(Struct):
@@ -25,10 +24,9 @@ class ChoiceWriter(Writer):
     chunk_object: ClassVar[str]
     reply_object: ClassVar[str]
 
-    def __init__(self, fields: ChoiceFields, reply: Reply) -> None:
-        super().__init__(fields, reply)
+    def __init__(self, fields: ChoiceFields, request: Request) -> None:
+        super().__init__(fields, request)
         self._include_usage = fields.stream_options and fields.stream_options.include_usage
-        self._created = int(time.time())
         self.calls_reason = "tool_calls"
         self.all_logprobs: list[TokenLogprobs] = []
         self._sent_logprobs = 0
@@ -61,9 +59,6 @@ class ChoiceWriter(Writer):
     def heartbeat(self) -> None:
         self.send_choice(self.empty_choice())
 
-    def fail(self, failure: Failure) -> None:
-        self.send(failure.for_openai())
-
     def finish(self, finished: Finished) -> Json:
         count = len(self.all_logprobs)
         if self._sent_logprobs < count:
@@ -90,7 +85,7 @@ class ChoiceWriter(Writer):
         return {
             "id": self.id_prefix + self.turn_id,
             "object": kind,
-            "created": self._created,
+            "created": self.opening.created,
             "model": self.model,
             "choices": choices,
         }

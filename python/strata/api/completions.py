@@ -1,6 +1,5 @@
 """OpenAI Completions: a raw prompt, without the template."""
 
-from functools import partial
 from typing import Any
 
 from litestar import Response, post
@@ -10,8 +9,8 @@ from strata.api.access import owner_of
 from strata.api.body import read_body
 from strata.api.choices import ChoiceFields, ChoiceWriter, token_text
 from strata.api.fields import TokenId, TopLogprobs
-from strata.api.respond import Http, Translated, answer
-from strata.api.writer import Json, Reply
+from strata.api.respond import Http, answer
+from strata.api.writer import Json
 from strata.errors import InvalidRequestError
 from strata.events import Delta, TextDelta, TokenLogprobs
 from strata.request import RawPrompt, Request
@@ -20,11 +19,6 @@ from strata.request import RawPrompt, Request
 class CompletionBody(ChoiceFields, kw_only=True):
     prompt: str | list[str | TokenId | list[TokenId]]
     logprobs: TopLogprobs | None = None
-
-
-def to_request(body: CompletionBody, owner: str) -> Request:
-    request = body.request(_prompt(body), owner, "completions")
-    return replace(request, top_logprobs=body.logprobs)
 
 
 def _prompt(body: CompletionBody) -> RawPrompt:
@@ -40,17 +34,12 @@ class CompletionWriter(ChoiceWriter):
     id_prefix = "cmpl-"
     chunk_object = reply_object = "text_completion"
 
-    def __init__(self, body: CompletionBody, reply: Reply) -> None:
-        super().__init__(body, reply)
-        self._texts: list[str] = []
+    def __init__(self, body: CompletionBody, request: Request) -> None:
+        super().__init__(body, request)
         self._offsets = [0]
-
-    def begin(self) -> None:
-        self.heartbeat()
 
     def delta(self, delta: Delta) -> None:
         if isinstance(delta, TextDelta):
-            self._texts.append(delta.text)
             self.send_piece({"text": delta.text})
 
     def logprobs(self, token: TokenLogprobs) -> None:
@@ -70,17 +59,18 @@ class CompletionWriter(ChoiceWriter):
         return {"text": ""}
 
     def whole_choice(self) -> Json:
-        return {"text": "".join(self._texts)}
+        return {"text": "".join(self.texts)}
 
 
-async def translated(http: Http) -> Translated:
+async def writer_for(http: Http) -> CompletionWriter:
     body = await read_body(http, CompletionBody)
-    return to_request(body, owner_of(http)), partial(CompletionWriter, body)
+    request = body.request(_prompt(body), owner_of(http), "completions")
+    return CompletionWriter(body, replace(request, top_logprobs=body.logprobs))
 
 
 @post(["/v1/completions", "/completions"], status_code=200)
 async def create_completion(request: Http) -> Response[Any]:
-    return await answer(request, *await translated(request))
+    return await answer(request, await writer_for(request))
 
 
 ROUTES = [create_completion]

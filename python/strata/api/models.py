@@ -32,6 +32,7 @@ class Card(Struct, frozen=True, kw_only=True):
     trained_tokens: int = 0
     vocabulary_size: int = 0
     sees_images: bool = False
+    has_template: bool = False
     size_bytes: int = 0
     # By device, while it is loaded.
     memory_bytes: dict[str, int] = {}

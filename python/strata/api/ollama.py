@@ -12,7 +12,6 @@ from strata.api.writer import Json
 
 # Clients refuse an old Ollama. This is its first version with all three protocols.
 _VERSION = "0.14.0"
-_CAPABILITIES = {"chat": ["completion", "tools"], "embedding": ["embedding"]}
 
 
 class _ShowBody(Struct):
@@ -28,7 +27,7 @@ async def version() -> Json:
 @get("/api/tags")
 async def tags(request: Http) -> Json:
     cards = models_of(request).cards()
-    usable = (card for card in cards if card.kind in _CAPABILITIES and card.architecture)
+    usable = (card for card in cards if card.kind != "reranking" and card.architecture)
     return {"models": list(map(_entry, usable))}
 
 
@@ -46,6 +45,12 @@ async def show(request: Http) -> Json:
 
 
 def _entry(card: Card) -> Json:
+    abilities = {
+        "completion": card.kind == "chat",
+        "embedding": card.kind == "embedding",
+        "tools": card.kind == "chat" and card.has_template,
+        "vision": card.sees_images,
+    }
     return {
         "name": card.id,
         "model": card.id,
@@ -60,7 +65,7 @@ def _entry(card: Card) -> Json:
             "parameter_size": "",
             "quantization_level": "",
         },
-        "capabilities": _CAPABILITIES.get(card.kind, []) + ["vision"] * card.sees_images,
+        "capabilities": [name for name, has_it in abilities.items() if has_it],
     }
 
 

@@ -5,7 +5,7 @@ from msgspec import Struct
 from strata.api.access import owner_of
 from strata.api.body import decode
 from strata.api.limits import MAX_INPUTS, MAX_OMISSIONS, MAX_TOKENIZE_CHARACTERS, check_count
-from strata.api.respond import Http, admitted, client_of, while_connected
+from strata.api.respond import Http, admitted, client_of, routed, while_connected
 from strata.api.writer import Json
 from strata.errors import InvalidRequestError
 from strata.llama.batch import Hidden
@@ -41,7 +41,8 @@ async def pooled(
     omitted = tuple(Omission("field", name[:100], "Strata does not know it") for name in unknown)
     scope = Scope(owner_of(http), body.cache_salt or "")
     is_short = len(inputs) == 1 and len(http.state.body) < _SHORT_BYTES
-    request = PoolingRequest(inputs, scope, route, query, omitted, client_of(http), is_short)
+    client, waited = client_of(http), routed(http).waited_seconds
+    request = PoolingRequest(inputs, scope, route, query, omitted, client, is_short, waited)
     tokens = await admitted(http, lambda: service.tokenize(request))
     rows, report = await while_connected(http, service.pool(request, tokens))
     usage = {"prompt_tokens": report.prompt_tokens, "total_tokens": report.prompt_tokens}

@@ -13,9 +13,8 @@ from litestar.response import Response, Stream
 from msgspec.structs import replace
 
 from strata.api.failures import ClientLeftError, failure_of
-from strata.api.writer import Reply, Writer
+from strata.api.writer import Opening, Writer
 from strata.errors import OverloadedError
-from strata.request import Request
 
 if TYPE_CHECKING:
     # The router uses this module too, and must not load llama.cpp.
@@ -23,25 +22,27 @@ if TYPE_CHECKING:
 
 Http = litestar.Request[Any, Any, Any]
 
-# A body as a request, and how its reply is to be written.
-Translated = tuple[Request, Callable[[Reply], Writer]]
-Translate = Callable[[Http], Coroutine[Any, Any, Translated]]
-
 T = TypeVar("T")
 
 # The second keeps nginx from holding heartbeats back.
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-OPENED_HEADER = "x-strata-opened"
+ROUTED_HEADER = "x-strata-routed"
 _PRODUCT = re.compile(r"[^/\s]{0,40}")
 
 
-class Opened(msgspec.Struct):
-    """A stream that the router began while the model was loading."""
+class Routed(msgspec.Struct):
+    """What became of a request in the router, while its model was loading."""
 
-    id: str
-    model_name: str
-    may_think: bool
-    heartbeats: int = 0
+    waited_seconds: float = 0.0
+    # If the router has begun its stream.
+    opening: Opening | None = None
+
+
+def routed(http: Http) -> Routed:
+    # Only the router may choose a turn's id.
+    header = http.app.state.service.settings.is_routed and http.headers.get(ROUTED_HEADER)
+    # Header values arrive decoded as Latin-1.
+    return msgspec.json.decode(header.encode("latin-1"), type=Routed) if header else Routed()
 
 
 def client_of(http: Http) -> str:
@@ -53,22 +54,17 @@ def sees_images(http: Http) -> bool:
     return service.sees_images
 
 
-async def answer(
-    http: Http, request: Request, writer_for: Callable[[Reply], Writer]
-) -> Response[Any]:
+async def answer(http: Http, writer: Writer) -> Response[Any]:
     service: Service = http.app.state.service
-    # Only the router may choose a turn's id.
-    header = service.settings.is_routed and http.headers.get(OPENED_HEADER)
-    opened = msgspec.json.decode(header, type=Opened) if header else None
-    request = replace(request, client=client_of(http))
-    reply = await admitted(http, lambda: service.start(request, opened.id if opened else None))
-    writer = writer_for(opened or reply)
+    before = routed(http)
+    request = replace(writer.request, client=client_of(http), waited_seconds=before.waited_seconds)
+    turn_id = before.opening.turn_id if before.opening else None
+    reply = await admitted(http, lambda: service.start(request, turn_id))
+    writer.open(before.opening or Opening(reply.id, reply.model_name, reply.may_think))
     if not writer.streaming:
         return await _unstreamed(http, reply, writer)
-    writer.begin()
-    if opened:
-        for _ in range(opened.heartbeats):
-            writer.heartbeat()
+    if before.opening:
+        # The client has these already.
         writer.take_frames()
 
     # After a disconnect Litestar abandons the generator without closing it, but it does run this.

@@ -53,6 +53,7 @@ class _OneModel:
             trained_tokens=weights.trained_tokens,
             vocabulary_size=service.model.vocabulary.size,
             sees_images=service.sees_images,
+            has_template=bool(service.chat_template),
             size_bytes=size_of(service.settings.model),
             memory_bytes={name: usage.total_bytes for name, usage in service.device_usage.items()},
         )

@@ -1,44 +1,56 @@
 """What a protocol supplies to answer a request."""
 
+import time
 from abc import ABC, abstractmethod
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
 from strata.api.failures import Failure
 from strata.api.fields import CommonFields
-from strata.events import CallEnd, CallStart, Delta, Event, Finished, TokenLogprobs
+from strata.events import CallEnd, CallStart, Delta, Event, Finished, TextDelta, TokenLogprobs
+from strata.request import Request
 
 Json = dict[str, Any]
 
 
-class Reply(Protocol):
-    """What is known of one before its first event."""
+class Opening(msgspec.Struct):
+    """What is known of a reply before its first event."""
 
-    id: str
+    turn_id: str
     model_name: str
     may_think: bool
+    created: int = msgspec.field(default_factory=lambda: int(time.time()))
+    # Those that the router has sent, while the model was loading.
+    heartbeats: int = 0
 
 
 class Writer(ABC):
     """Turns one reply's events into stream frames, and adds them up to the unstreamed reply."""
 
-    def __init__(self, fields: CommonFields, reply: Reply) -> None:
-        self.turn_id = reply.id
-        # Echoed as asked for: Claude Code drops all thinking that another model seems to have made.
-        self.model = fields.model or reply.model_name
+    def __init__(self, fields: CommonFields, request: Request) -> None:
+        self.request, self._asked_model = request, fields.model
         self.streaming = bool(fields.stream)
         self.hides_reasoning = fields.hides_reasoning
         self.return_token_ids = bool(fields.return_token_ids)
         # The whole reply, once `Finished` has been written.
         self.result: Json | None = None
         self.call_is_open = False
-        self.may_think = reply.may_think
+        self.texts: list[str] = []
         self._frames: list[bytes] = []
 
-    @abstractmethod
+    def open(self, opening: Opening) -> None:
+        """Comes before all else."""
+        self.opening, self.turn_id = opening, opening.turn_id
+        # Echoed as asked for: Claude Code drops all thinking that another model seems to have made.
+        self.model = self._asked_model or opening.model_name
+        self.begin()
+        for _ in range(opening.heartbeats):
+            self.heartbeat()
+
     def begin(self) -> None:
         """Send what opens the stream, before the model has produced anything."""
+        self.heartbeat()
 
     @abstractmethod
     def heartbeat(self) -> None:
@@ -51,9 +63,9 @@ class Writer(ABC):
     def finish(self, finished: Finished) -> Json:
         """Send what ends the stream, and return the unstreamed reply."""
 
-    @abstractmethod
     def fail(self, failure: Failure) -> None:
         """End a stream whose status line has already gone out."""
+        self.send(failure.for_openai())
 
     def logprobs(self, token: TokenLogprobs) -> None:
         """Only protocols that ask for log-probabilities get them."""
@@ -70,6 +82,8 @@ class Writer(ABC):
         else:
             if isinstance(event, CallStart | CallEnd):
                 self.call_is_open = isinstance(event, CallStart)
+            elif isinstance(event, TextDelta):
+                self.texts.append(event.text)
             self.delta(event)
 
     def was_cut(self, finished: Finished) -> bool:

@@ -96,6 +96,9 @@ def found(entry: Entry, *, offline: bool) -> Entry:
         context_tokens=settings.ctx_size or min(purpose.trained_tokens, most_tokens),
         trained_tokens=purpose.trained_tokens,
         sees_images=settings.mmproj is not None,
+        has_template=bool(
+            purpose.has_template or settings.chat_template or settings.chat_template_file
+        ),
         size_bytes=size_of(settings.model),
     )
     options = entry.options | as_found(settings)

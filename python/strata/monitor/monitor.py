@@ -191,7 +191,7 @@ class Monitor:
                 if view.id == short_id(id):
                     view.drop_text()
 
-    def read_ahead(self, scope: Scope, tokens: int, seconds: float) -> None:
+    def read_ahead(self, tokens: int, seconds: float) -> None:
         self.metrics.read_ahead.inc(tokens)
         log.info("read ahead: %d tokens in %.3f s", tokens, seconds)
 

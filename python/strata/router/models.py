@@ -31,7 +31,7 @@ class Models:
     ) -> None:
         self.settings = settings = catalog.settings
         self.monitor = Monitor()
-        self._command_line, self._workers, self._monitors = command_line, workers, monitors
+        self._command_line, self._workers, self.monitors = command_line, workers, monitors
         self.budgets = Budgets(
             settings.cache_dir, settings.cache_disk_mib, settings.cache_ram_mib, self._forget
         )
@@ -67,7 +67,7 @@ class Models:
         return self.named(name).card
 
     def watched(self) -> list[tuple[Monitor, EngineStats | None]]:
-        monitors = self._monitors
+        monitors = self.monitors
         return [
             (self.monitor, None),
             *((monitors.of(id), monitors.stats.get(id)) for id in self.all),
@@ -75,9 +75,6 @@ class Models:
 
     def cache(self) -> CacheUsage:
         return self.budgets.usage()
-
-    def monitor_of(self, model: Model) -> Monitor:
-        return self._monitors.of(model.id)
 
     def start(self) -> None:
         self._start_downloads()

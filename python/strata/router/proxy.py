@@ -1,25 +1,31 @@
 """One request's way to its model's worker, and the answer's way back."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
+from time import monotonic
 from urllib.parse import quote
 
 import h11
 import msgspec
-from litestar.types import Message, Send
+from litestar.types import Message, Receive, Scope, Send
 
-from strata.api.failures import Failure, failure_of
-from strata.api.respond import OPENED_HEADER, STREAM_HEADERS, Http, Opened, Translate
-from strata.api.writer import Writer
+from strata.api.failures import ClientLeftError, Failure, failure_of
+from strata.api.refusals import noted_failure
+from strata.api.respond import ROUTED_HEADER, STREAM_HEADERS, Http, Routed, while_connected
+from strata.api.writer import Opening, Writer
 from strata.errors import OverloadedError, StrataError
 from strata.request import new_turn_id
-from strata.router.pool import Model, Pool, Run
+from strata.router.models import Models
+from strata.router.pool import Model, Run
 from strata.router.worker import NotListeningError, WorkerGoneError
+
+WriterFor = Callable[[Http], Awaitable[Writer]]
 
 _OF_ONE_HOP = {
     *(b"connection", b"keep-alive", b"transfer-encoding", b"upgrade", b"expect", b"te", b"date"),
     # The router has checked the first two, and unpacked the body.
-    *(b"host", b"origin", b"content-encoding", b"content-length", OPENED_HEADER.encode()),
+    *(b"host", b"origin", b"content-encoding", b"content-length", ROUTED_HEADER.encode()),
 }
 _EVENT_STREAM = "text/event-stream"
 
@@ -28,48 +34,57 @@ class Exchange:
     """A stream that waits for a load is opened here, since clients give up on a silent one.
 
     Its heartbeats come from the protocol's own writer. The worker is told how far that got, and its
-    writer goes on from there. `translate` is None for a request that has no such stream.
+    writer goes on from there. `writer_for` is None for a request that has no such stream.
     """
 
-    def __init__(self, http: Http, translate: Translate | None) -> None:
-        self._http, self._translate = http, translate
+    def __init__(
+        self, http: Http, model: Model, writer_for: WriterFor | None = None, may_load: bool = True
+    ) -> None:
+        self._http, self._model = http, model
+        self._writer_for, self._may_load = writer_for, may_load
+        self._models: Models = http.app.state.models
+        http.state.monitor = self._models.monitors.of(model.id)
         # Unbounded, so that a client which has stopped reading does not keep its model loaded.
         self._outbox: asyncio.Queue[Message | None] = asyncio.Queue()
-        self._opened: Opened | None = None
         self._writer: Writer | None = None
-        self._has_started = False
+        self._has_started, self._came_at = False, monotonic()
 
-    async def run(self, pool: Pool, model: Model, may_load: bool, send: Send) -> None:
+    async def respond(self, _scope: Scope, _receive: Receive, send: Send) -> None:
+        with suppress(ClientLeftError):
+            await while_connected(self._http, self._run(send))
+
+    async def _run(self, send: Send) -> None:
         async def deliver() -> None:
             while message := await self._outbox.get():
                 await send(message)
 
         delivering = asyncio.create_task(deliver())
         try:
-            await self._answer(pool, model, may_load)
+            await self._answer()
             self._outbox.put_nowait(None)
             await delivering
             await send({"type": "http.response.body", "body": b"", "more_body": False})
         finally:
             delivering.cancel()
 
-    async def _answer(self, pool: Pool, model: Model, may_load: bool) -> None:
+    async def _answer(self) -> None:
         try:
             try:
-                await self._through(pool, model, may_load)
+                await self._through()
             except NotListeningError:
-                await self._through(pool, model, may_load)
+                await self._through()
         except (StrataError, WorkerGoneError) as error:
             if isinstance(error, WorkerGoneError):
-                error = OverloadedError(f"the process of the model {model.id!r} has ended")
+                error = OverloadedError(f"the process of the model {self._model.id!r} has ended")
             if not self._has_started:
                 raise error from None
-            await self._fail(model, failure_of(error))
+            noted_failure(self._http, error)
+            await self._fail(failure_of(error))
 
-    async def _through(self, pool: Pool, model: Model, may_load: bool) -> None:
-        beating = asyncio.create_task(self._beat(model))
+    async def _through(self) -> None:
+        pool, beating = self._models.pool, asyncio.create_task(self._beat())
         try:
-            async with pool.use(model, may_load=may_load) as run:
+            async with pool.use(self._model, may_load=self._may_load) as run:
                 beating.cancel()
                 try:
                     await self._relay(run)
@@ -85,8 +100,8 @@ class Exchange:
         assert run.worker
         scope = self._http.scope
         headers = [(name, value) for name, value in scope["headers"] if name not in _OF_ONE_HOP]
-        if self._opened:
-            headers.append((OPENED_HEADER.encode(), msgspec.json.encode(self._opened)))
+        routed = Routed(monotonic() - self._came_at, self._writer.opening if self._writer else None)
+        headers.append((ROUTED_HEADER.encode(), msgspec.json.encode(routed)))
         body = self._http.state.get("body", b"")
         headers += [(b"host", b"localhost"), (b"content-length", b"%d" % len(body))]
         request = h11.Request(
@@ -109,37 +124,36 @@ class Exchange:
             error = msgspec.json.decode(content)["error"]
             status = 503 if response.status_code == 529 else response.status_code
             failure = Failure(status, error["message"], error.get("param"), error.get("code"))
-            await self._fail(run.model, failure)
+            await self._fail(failure)
         else:
             self._start(response.status_code, [*kept, (b"content-length", b"%d" % len(content))])
             self._write(content)
 
-    async def _beat(self, model: Model) -> None:
+    async def _beat(self) -> None:
         # What is wrong with a request is for its worker to say.
         with suppress(StrataError):
-            while self._translate:
-                await asyncio.sleep(self._http.app.state.service.settings.heartbeat_seconds)
-                if self._writer and self._opened:
+            while self._writer_for:
+                await asyncio.sleep(self._models.settings.heartbeat_seconds)
+                if self._writer:
                     self._writer.heartbeat()
-                    self._opened.heartbeats += 1
+                    self._writer.opening.heartbeats += 1
                 else:
-                    self._opened, self._writer = await self._open(model)
-                    self._writer.begin()
+                    self._writer = await self._opened_writer()
                     headers = {"Content-Type": _EVENT_STREAM, **STREAM_HEADERS}.items()
                     self._start(200, [(k.lower().encode(), v.encode()) for k, v in headers])
                 self._write(self._writer.take_frames())
 
-    async def _open(self, model: Model) -> tuple[Opened, Writer]:
-        assert self._translate
-        request, writer_for = await self._translate(self._http)
-        opened = Opened(new_turn_id(), model.id, bool(getattr(request.prompt, "thinking", False)))
-        return opened, writer_for(opened)
+    async def _opened_writer(self) -> Writer:
+        assert self._writer_for
+        writer = await self._writer_for(self._http)
+        may_think = bool(getattr(writer.request.prompt, "thinking", False))
+        writer.open(Opening(new_turn_id(), self._model.id, may_think))
+        return writer
 
-    async def _fail(self, model: Model, failure: Failure) -> None:
-        if not self._translate:
-            self._write(b"data: %b\n\n" % msgspec.json.encode(failure.for_openai()))
-            return
-        writer = self._writer or (await self._open(model))[1]
+    async def _fail(self, failure: Failure) -> None:
+        writer = self._writer or await self._opened_writer()
+        # The stream has had its start, from here or from the worker.
+        writer.take_frames()
         writer.fail(failure)
         self._write(writer.take_frames())
 

@@ -8,26 +8,26 @@ import msgspec
 from litestar import delete, get, post, route
 from litestar.exceptions import HTTPException
 from litestar.response import Stream
-from litestar.types import ASGIApp, ControllerRouterHandler, Receive, Scope, Send
+from litestar.types import ASGIApp, ControllerRouterHandler
 from msgspec import Struct
 
 from strata import __version__
-from strata.api import chat, completions, messages, responses
+from strata.api import chat, completions, infill, messages, responses
 from strata.api.body import read_body
-from strata.api.failures import ClientLeftError
 from strata.api.limits import body_limit
-from strata.api.respond import STREAM_HEADERS, Http, Translate, while_connected
+from strata.api.respond import STREAM_HEADERS, Http, while_connected
 from strata.api.writer import Json
 from strata.errors import InvalidRequestError, StartupError
 from strata.router.models import Models
 from strata.router.pool import Model
-from strata.router.proxy import Exchange
+from strata.router.proxy import Exchange, WriterFor
 
-_STREAMS: dict[str, Translate] = {
-    "/chat/completions": chat.translated,
-    "/completions": completions.translated,
-    "/messages": messages.translated,
-    "/responses": responses.translated,
+_STREAMS: dict[str, WriterFor] = {
+    "/chat/completions": chat.writer_for,
+    "/completions": completions.writer_for,
+    "/infill": infill.writer_for,
+    "/messages": messages.writer_for,
+    "/responses": responses.writer_for,
 }
 
 
@@ -45,8 +45,8 @@ async def forward(request: Http) -> ASGIApp:
         request.state.sees_images = False
         raise HTTPException(status_code=413)
     path = request.scope["path"].removeprefix("/v1")
-    translate = _STREAMS.get(path) if body.stream is True else None
-    return _exchange(request, model, translate, _may_load(request))
+    writer_for = _STREAMS.get(path) if body.stream is True else None
+    return Exchange(request, model, writer_for, _may_load(request)).respond
 
 
 @delete(["/v1/responses/{id:str}", "/responses/{id:str}"], status_code=200)
@@ -62,7 +62,7 @@ async def delete_response(request: Http) -> ASGIApp:
         with suppress(StartupError):
             await while_connected(request, _loaded(models, model, True))
             if model.card.kind == "chat":
-                return _exchange(request, model, None, True)
+                return Exchange(request, model).respond
     raise StartupError("no model can be loaded to delete it; use `strata cache clear`")
 
 
@@ -144,18 +144,6 @@ def _may_load(http: Http) -> bool:
 async def _loaded(models: Models, model: Model, may_load: bool) -> None:
     async with models.pool.use(model, may_load=may_load):
         pass
-
-
-def _exchange(http: Http, model: Model, translate: Translate | None, may_load: bool) -> ASGIApp:
-    models = _models(http)
-    http.state.monitor = models.monitor_of(model)
-
-    async def answer(_scope: Scope, _receive: Receive, send: Send) -> None:
-        exchange = Exchange(http, translate).run(models.pool, model, may_load, send)
-        with suppress(ClientLeftError):
-            await while_connected(http, exchange)
-
-    return answer
 
 
 async def _events(models: Models) -> AsyncIterator[bytes]:

@@ -36,7 +36,7 @@ class Generation:
         self._reply_tokens = self._lost_tokens = 0
         self._drafted_tokens = self._accepted_tokens = 0
         self._report: Report | None = None
-        self._queued_at = self._started_at = time.perf_counter()
+        self._queued_at = self._started_at = time.perf_counter() - prepared.request.waited_seconds
         self._first_token_at: float | None = None
 
     def started(self, reuse: Reuse) -> None:

@@ -5,34 +5,15 @@
 A later prompt branches off at the marks: with another file, and at each keystroke in the line.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from msgspec import Struct
-
 from strata.errors import InvalidRequestError
 from strata.llama.tokenizer import GgufVocabulary
-from strata.request import RawPrompt
+from strata.request import Gap, RawPrompt
 from strata.system.pacing import pace
 
 # Between files, for a model that has no token for that.
 _SEPARATOR = "\n\n--- snippet ---\n\n"
 # What files must leave for the reply, in a context that is large enough.
 _REPLY_TOKENS = 512
-
-
-class Snippet(Struct):
-    text: str
-    filename: str = "tmp"
-
-
-class Gap(NamedTuple):
-    prefix: str
-    # The start of the cursor's line, after `prefix`.
-    line: str
-    suffix: str
-    # From other files, the oldest first.
-    snippets: Sequence[Snippet]
 
 
 def infill_prompt(

@@ -46,6 +46,7 @@ class PoolingRequest(Struct, frozen=True):
     omitted: tuple[Omission, ...] = ()
     client: str = ""
     is_short: bool = False
+    waited_seconds: float = 0.0
 
 
 class PoolingService:
@@ -104,8 +105,8 @@ class PoolingService:
             raise
         finally:
             self._active -= 1
-        seconds = time.perf_counter() - started_at
-        timings, no_ids = Timings(0, seconds, 0, seconds), np.empty(0, np.int32)
+        waited, seconds = request.waited_seconds, time.perf_counter() - started_at
+        timings, no_ids = Timings(waited, seconds, 0, waited + seconds), np.empty(0, np.int32)
         monitor.finished(id, Finished("end", None, report, timings, no_ids, (), 0), ())
         return rows, report
 

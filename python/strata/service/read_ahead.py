@@ -13,7 +13,6 @@ from strata.engine.vision.cache import RequestImages
 from strata.errors import OverloadedError, StrataError
 from strata.monitor import Monitor
 from strata.prompt import Frontier, Prompt, PromptBuilder
-from strata.request import Scope
 from strata.tokens import Logits, Step
 
 log = logging.getLogger(__name__)
@@ -24,8 +23,8 @@ class _Prefill:
 
     made_calls = False
 
-    def __init__(self, monitor: Monitor, scope: Scope) -> None:
-        self._monitor, self._scope = monitor, scope
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
         self._started_at = 0.0
         self.start = self.position = 0
 
@@ -56,7 +55,7 @@ class _Prefill:
             log.warning("a read-ahead failed: %s", error)
         if self.position > self.start:
             seconds = time.monotonic() - self._started_at
-            self._monitor.read_ahead(self._scope, self.position - self.start, seconds)
+            self._monitor.read_ahead(self.position - self.start, seconds)
 
 
 class ReadAhead:
@@ -67,13 +66,11 @@ class ReadAhead:
         self._prefills: LRUCache[str, _Prefill] = LRUCache(1024)
         self._lock = threading.Lock()
 
-    def after(
-        self, prompt: Prompt, answer: Frontier, scope: Scope, images: RequestImages | None
-    ) -> None:
+    def after(self, prompt: Prompt, answer: Frontier, images: RequestImages | None) -> None:
         if self._builder.will_rewrite(prompt):
             # The renderer refuses work once the server is stopping.
             with suppress(RuntimeError):
-                self._renderer.submit(self._submit, prompt, answer, scope, images)
+                self._renderer.submit(self._submit, prompt, answer, images)
 
     def tokens_used(self, prompt: Prompt, cached_tokens: int) -> int:
         """How many of a request's cached tokens were read ahead for it."""
@@ -92,10 +89,8 @@ class ReadAhead:
     def close(self) -> None:
         self._renderer.shutdown()
 
-    def _submit(
-        self, prompt: Prompt, answer: Frontier, scope: Scope, images: RequestImages | None
-    ) -> None:
-        prefill = _Prefill(self._monitor, scope)
+    def _submit(self, prompt: Prompt, answer: Frontier, images: RequestImages | None) -> None:
+        prefill = _Prefill(self._monitor)
         try:
             tokens, image_starts = self._builder.next_turn(prompt, answer)
             if 0 < len(tokens) < self._builder.max_prompt_tokens:

@@ -69,4 +69,4 @@ class Recorder:
         # The user speaks after an answer or a disconnect. A length stop is often retried.
         users_turn = not sampled.calls and sampled.reason != "length"
         if goes_on and users_turn and self._reads_ahead:
-            self._read_ahead.after(prompt, frontier, request.scope, prepared.images)
+            self._read_ahead.after(prompt, frontier, prepared.images)

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import NamedTuple, TypeVar, TypeVarTuple
+from typing import NamedTuple
 
 from strata.decoding import DecoderFactory
 from strata.engine import Engine, Job, fitted
@@ -15,12 +15,13 @@ from strata.errors import ContextOverflowError, InvalidRequestError, StrataError
 from strata.llama import Model
 from strata.monitor import Monitor
 from strata.prompt import Prompt, PromptBuilder, PromptInputs, answer_note
-from strata.request import Conversation, RawPrompt, Request, Scope, new_turn_id
+from strata.request import Conversation, Gap, RawPrompt, Request, Scope, new_turn_id
 from strata.service.defaults import with_defaults
 from strata.service.eraser import Eraser
 from strata.service.escaped_text import escaped_text
 from strata.service.explain import Expectation, Explainer
 from strata.service.generation import Generation
+from strata.service.infill import infill_prompt
 from strata.service.preparer import Preparer
 from strata.service.read_ahead import ReadAhead
 from strata.service.recorder import Prepared, Recorder
@@ -33,9 +34,6 @@ from strata.template import load_format
 from strata.tokens import Tokens
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
 
 _NO_TEMPLATE = (
     "the model has no chat template, so it serves only /v1/completions and /infill; "
@@ -109,9 +107,10 @@ class Service:
                 self.eraser.resume()
             except StrataError as error:
                 log.warning("cannot yet remove a deleted response's state: %s", error)
-            self._preparer = Preparer(self.engine.room)
-            opened.callback(self._preparer.close)
-            self._opened = opened.pop_all()
+            preparer = Preparer(self.engine.room)
+            opened.callback(preparer.close)
+            # Closing cancels what is running, and saves the state.
+            self.aside, self.close = preparer.run, opened.pop_all().close
 
     async def start(self, request: Request, turn_id: str | None = None) -> EventStream:
         """Queue a request. Whatever is wrong with it is raised here, before any stream starts."""
@@ -152,9 +151,9 @@ class Service:
         tokens = await self.aside(self._tokens, request)
         return await self.aside(self.model.vocabulary.source_of, tokens)
 
-    async def aside(self, work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-        """Run work off the event loop, in turn with the preparing of requests."""
-        return await self._preparer.run(work, *arguments)
+    async def lay_out(self, gap: Gap) -> tuple[RawPrompt, int]:
+        setting = self.model.vocabulary, self.context_tokens, self.settings.spm_infill
+        return await self.aside(infill_prompt, gap, *setting)
 
     def wait_idle(self) -> None:
         """Block until every request and read-ahead has ended, and its state is kept."""
@@ -162,10 +161,6 @@ class Service:
         self._recorder.thread.submit(lambda: None).result()
         self._read_ahead.wait_submitted()
         self.engine.wait_idle()
-
-    def close(self) -> None:
-        """Cancel what is running, and save the state."""
-        self._opened.close()
 
     def _log_placement(self, asked: Settings) -> None:
         memory = self.engine.memory

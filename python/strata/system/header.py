@@ -21,6 +21,7 @@ SECOND_IDS_KEY = "strata.second_ids_offset"
 
 # `struct`'s codes, by GGUF's number of the type.
 _CODES, _STRING, _ARRAY = "BbHhIif?..Qqd", 8, 9
+_TEMPLATE_KEY = "tokenizer.chat_template"
 _LENGTH = struct.Struct("<Q")
 
 
@@ -31,6 +32,7 @@ class Purpose:
     # 0 if the file does not say.
     trained_tokens: int
     architecture: str
+    has_template: bool = False
 
 
 def purpose_of(model: Path, embeddings: bool = False, pooling: str | None = None) -> Purpose:
@@ -58,8 +60,10 @@ def purpose_of(model: Path, embeddings: bool = False, pooling: str | None = None
         own = "rank"
     if (pooling := pooling or own) == "rank":
         return Purpose("reranking", pooling, trained_tokens, prefix)
-    is_embedder = embeddings or is_encoder or own != "none"
-    return Purpose("embedding" if is_embedder else "chat", pooling, trained_tokens, prefix)
+    if embeddings or is_encoder or own != "none":
+        return Purpose("embedding", pooling, trained_tokens, prefix)
+    template = values.get(f"{_TEMPLATE_KEY}.tool_use") or values.get(_TEMPLATE_KEY)
+    return Purpose("chat", pooling, trained_tokens, prefix, bool(template))
 
 
 def _header(data: mmap.mmap) -> tuple[dict[str, Any], set[str]]:

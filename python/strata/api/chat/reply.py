@@ -2,7 +2,7 @@
 
 from strata.api.chat.request import ChatBody
 from strata.api.choices import ChoiceWriter, token_text
-from strata.api.writer import Json, Reply
+from strata.api.writer import Json
 from strata.events import (
     CallDelta,
     CallStart,
@@ -12,6 +12,7 @@ from strata.events import (
     ReasoningDelta,
     TextDelta,
 )
+from strata.request import Request
 
 _LOGPROB_LISTS = {"text": "content", "reasoning": "reasoning_content", "other": "other"}
 
@@ -21,10 +22,9 @@ class ChatWriter(ChoiceWriter):
     chunk_object = "chat.completion.chunk"
     reply_object = "chat.completion"
 
-    def __init__(self, body: ChatBody, reply: Reply) -> None:
-        super().__init__(body, reply)
+    def __init__(self, body: ChatBody, request: Request) -> None:
+        super().__init__(body, request)
         self._reasoning: list[str] = []
-        self._texts: list[str] = []
         self._calls: list[Json] = []
         self._is_older = body.wants_function_call
         if self._is_older:
@@ -39,7 +39,6 @@ class ChatWriter(ChoiceWriter):
                 self._reasoning.append(text)
                 self._send_delta(reasoning_content=text)
             case TextDelta(text):
-                self._texts.append(text)
                 self._send_delta(content=text)
             case CallStart(index, id, name):
                 function = {"name": name, "arguments": ""}
@@ -51,8 +50,8 @@ class ChatWriter(ChoiceWriter):
 
     def finish(self, finished: Finished) -> Json:
         # Clients take null content for the sign of a call, so an empty answer is a string.
-        if not (self._texts or self._calls or finished.report.broken_calls):
-            self.delta(TextDelta(""))
+        if not (self.texts or self._calls or finished.report.broken_calls):
+            self.write(TextDelta(""))
         return super().finish(finished)
 
     def empty_choice(self) -> Json:
@@ -60,8 +59,8 @@ class ChatWriter(ChoiceWriter):
 
     def whole_choice(self) -> Json:
         message: Json = {"role": "assistant", "content": None}
-        if self._texts:
-            message["content"] = "".join(self._texts)
+        if self.texts:
+            message["content"] = "".join(self.texts)
         if self._reasoning:
             message["reasoning_content"] = "".join(self._reasoning)
         if self._calls and self._is_older:

@@ -1,7 +1,6 @@
 """A reply's events as Messages stream events, and as a message."""
 
 import asyncio
-from dataclasses import dataclass, field
 from typing import Literal
 
 import msgspec
@@ -14,7 +13,7 @@ from strata.api.failures import Failure
 from strata.api.messages.request import Translation, assistant_message
 from strata.api.messages.wire import Block, MessagesBody
 from strata.api.turn_ids import signature
-from strata.api.writer import Json, Reply, Writer
+from strata.api.writer import Json, Writer
 from strata.events import CallDelta, CallStart, Delta, Finished, ReasoningDelta, TextDelta
 from strata.request import Conversation
 
@@ -31,24 +30,16 @@ _DELTAS = {
 _STOP_REASONS = {"tool_calls": "tool_use", "stop_string": "stop_sequence"}
 
 
-@dataclass
-class _Block:
-    kind: Kind
-    fields: Json
-    parts: list[str] = field(default_factory=list)
-
-
 class MessagesWriter(Writer):
     """A block stays open until the next one starts, so that heartbeats have a place to go."""
 
-    def __init__(
-        self, body: MessagesBody, translation: Translation, archive: Archive, reply: Reply
-    ) -> None:
-        super().__init__(body, reply)
-        self._body, self._translation, self._archive = body, translation, archive
-        self._id = ID_PREFIX + reply.id
+    def __init__(self, body: MessagesBody, translation: Translation, archive: Archive) -> None:
+        super().__init__(body, translation.request)
+        self._body, self._new_turn, self._archive = body, translation.new_turn, archive
         self._content: list[Json] = []
-        self._open: _Block | None = None
+        # The open block, if there is one, and its text so far.
+        self._block: Json = {}
+        self._parts: list[str] = []
 
     def begin(self) -> None:
         # Zeros, since Claude Code ignores a later correction to 0, as a full cache hit would need.
@@ -56,8 +47,8 @@ class MessagesWriter(Writer):
         self._send("message_start", message=self._message() | ending | {"usage": _usage(0, 0, 0)})
 
     def heartbeat(self) -> None:
-        idle_kind: Kind = "thinking" if self.may_think else "text"
-        self._append(self._open.kind if self._open else idle_kind, "")
+        idle_kind: Kind = "thinking" if self.opening.may_think else "text"
+        self._append(self._block.get("type", idle_kind), "")
 
     def delta(self, delta: Delta) -> None:
         match delta:
@@ -92,53 +83,50 @@ class MessagesWriter(Writer):
         self.send(failure.for_anthropic(), "error")
 
     async def settle(self) -> None:
-        if (new_turn := self._translation.new_turn) is None:
+        if self._new_turn is None:
             return
         # Read back as a client would replay it, so that both ways give the same history.
         blocks = msgspec.json.decode(msgspec.json.encode(self._content), type=list[Block])
         said = assistant_message(ConversationBuilder(self._body), blocks, "thread")
-        if isinstance(prompt := self._translation.request.prompt, Conversation):
+        if isinstance(prompt := self.request.prompt, Conversation):
             reasoning = prompt.prefill_reasoning + said.reasoning
             said = replace(said, text=prompt.prefill + said.text, reasoning=reasoning)
-        await asyncio.to_thread(self._archive.save, self._id, new_turn, [said])
+        await asyncio.to_thread(
+            self._archive.save, ID_PREFIX + self.turn_id, self._new_turn, [said]
+        )
 
     def _append(self, kind: Kind, text: str) -> None:
-        self._ensure_open(kind).parts.append(text)
+        self._ensure_open(kind)
+        self._parts.append(text)
         delta_type, name = _DELTAS[kind]
         self._send_block("delta", delta={"type": delta_type, name: text})
 
-    def _ensure_open(self, kind: Kind) -> _Block:
-        if self._open and self._open.kind == kind:
-            return self._open
-        if kind == "thinking":
-            return self._start(kind, thinking="", signature="")
-        return self._start(kind, text="")
+    def _ensure_open(self, kind: Kind) -> None:
+        if self._block.get("type") != kind:
+            blanks = {"thinking": "", "signature": ""} if kind == "thinking" else {"text": ""}
+            self._start(kind, **blanks)
 
-    def _start(self, kind: Kind, **fields: object) -> _Block:
+    def _start(self, kind: Kind, **fields: object) -> None:
         self._stop()
-        self._open = _Block(kind, {"type": kind, **fields})
-        self._send_block("start", content_block=self._open.fields)
-        return self._open
+        self._block = {"type": kind, **fields}
+        self._send_block("start", content_block=self._block)
 
     def _stop(self) -> None:
-        if (block := self._open) is None:
+        if not (block := self._block):
             return
-        text = "".join(block.parts)
-        if block.kind == "tool_use":
-            block.fields["input"] = Raw(text or "{}")
-        else:
-            block.fields[block.kind] = text
-        if block.kind == "thinking":
+        kind, text = block["type"], "".join(self._parts)
+        block |= {"input": Raw(text or "{}")} if kind == "tool_use" else {kind: text}
+        if kind == "thinking":
             signed = {"signature": signature(self.turn_id)}
-            block.fields |= signed
+            block |= signed
             self._send_block("delta", delta={"type": "signature_delta", **signed})
         self._send_block("stop")
-        self._content.append(block.fields)
-        self._open = None
+        self._content.append(block)
+        self._block, self._parts = {}, []
 
     def _message(self) -> Json:
         return {
-            "id": self._id,
+            "id": ID_PREFIX + self.turn_id,
             "type": "message",
             "role": "assistant",
             "model": self.model,

@@ -5,7 +5,6 @@ May import: the rest of api, but no other protocol.
 """
 
 import asyncio
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from litestar import MediaType, Response, delete, get, post
@@ -15,7 +14,7 @@ from litestar.params import PathParameter
 from strata.api.access import owner_of
 from strata.api.archive import Archive
 from strata.api.body import read_body
-from strata.api.respond import Http, Translated, answer, sees_images, while_connected
+from strata.api.respond import Http, answer, sees_images, while_connected
 from strata.api.responses.reply import CompactedWriter, CompactionWriter, ResponsesWriter
 from strata.api.responses.request import translate
 from strata.api.responses.stored import ID_PREFIX
@@ -28,10 +27,10 @@ if TYPE_CHECKING:
 ResponseId = Annotated[str, PathParameter()]
 
 
-async def translated(http: Http) -> Translated:
+async def writer_for(http: Http) -> ResponsesWriter:
     body = await read_body(http, ResponsesBody)
-    writer = CompactionWriter if body.asks_for_summary else ResponsesWriter
-    return await _translated(http, body, writer)
+    kind = CompactionWriter if body.asks_for_summary else ResponsesWriter
+    return await _writer(http, body, kind)
 
 
 async def stored_body(http: Http, id: str) -> bytes:
@@ -44,7 +43,7 @@ async def stored_body(http: Http, id: str) -> bytes:
 
 @post(["/v1/responses", "/responses"], status_code=200)
 async def create_response(request: Http) -> Response[Any]:
-    return await answer(request, *await translated(request))
+    return await answer(request, await writer_for(request))
 
 
 @post(["/v1/responses/compact", "/responses/compact"], status_code=200)
@@ -53,13 +52,13 @@ async def compact(request: Http) -> Response[Any]:
     if not body.asks_for_summary:
         body.input = [*body.items(), Item(TRIGGER)]
     body.stream = body.store = False
-    return await answer(request, *await _translated(request, body, CompactedWriter))
+    return await answer(request, await _writer(request, body, CompactedWriter))
 
 
 @post(["/v1/responses/input_tokens", "/responses/input_tokens"], status_code=200)
 async def count_input_tokens(request: Http) -> Json:
-    asked, _ = await translated(request)
-    count = await while_connected(request, request.app.state.service.count_tokens(asked))
+    writer = await writer_for(request)
+    count = await while_connected(request, request.app.state.service.count_tokens(writer.request))
     return {"object": "response.input_tokens", "input_tokens": count}
 
 
@@ -81,15 +80,13 @@ async def delete_response(request: Http, id: ResponseId) -> Json:
     return {"id": id, "object": "response.deleted", "deleted": True}
 
 
-async def _translated(http: Http, body: ResponsesBody, writer: type[ResponsesWriter]) -> Translated:
+async def _writer(http: Http, body: ResponsesBody, kind: type[ResponsesWriter]) -> ResponsesWriter:
     archive: Archive = http.app.state.archive
     given = body, owner_of(http), archive, http.headers.get(CODEX_METADATA), sees_images(http)
     # Only a request that names stored things may have to wait for the disk.
     if body.refers_to_archive():
-        translation = await asyncio.to_thread(translate, *given)
-    else:
-        translation = translate(*given)
-    return translation.request, partial(writer, body, translation, archive)
+        return kind(body, await asyncio.to_thread(translate, *given), archive)
+    return kind(body, translate(*given), archive)
 
 
 def _ours(id: str) -> str:

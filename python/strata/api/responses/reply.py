@@ -21,23 +21,19 @@ from strata.api.responses.request import Translation, add_items
 from strata.api.responses.stored import ID_PREFIX
 from strata.api.responses.tools import Declared, DeclaredTools
 from strata.api.responses.wire import Item, ResponsesBody
-from strata.api.writer import Json, Reply, Writer
+from strata.api.writer import Json, Writer
 from strata.errors import InvalidRequestError, StrataError
 from strata.events import CallDelta, CallEnd, CallStart, Delta, Finished, ReasoningDelta, TextDelta
 
 
 class ResponsesWriter(Writer):
-    def __init__(
-        self, body: ResponsesBody, translation: Translation, archive: Archive, reply: Reply
-    ) -> None:
-        super().__init__(body, reply)
+    def __init__(self, body: ResponsesBody, translation: Translation, archive: Archive) -> None:
+        super().__init__(body, translation.request)
         self._body, self._translation, self._archive = body, translation, archive
         options = body.reasoning_options
         summarised = (options.summary or options.generate_summary) not in (None, "none")
         self._reasoning_item = SummarisedReasoningItem if summarised else ReasoningItem
-        self._id = ID_PREFIX + reply.id
-        self._head = {"id": self._id, "object": "response", "model": self.model} | _echo(body)
-        self._head["store"] = translation.new_turn is not None
+        self._echo = _echo(body) | {"store": translation.new_turn is not None}
         self._output: list[Json] = []
         self._open: OutputItem | None = None
         self._sequence_number = 0
@@ -91,8 +87,8 @@ class ResponsesWriter(Writer):
         whole = self._output[:-1] if self.call_is_open else self._output
         said = ConversationBuilder(self._body)
         add_items(said, DeclaredTools(said.tools), msgspec.convert(whole, list[Item]))
-        body = msgspec.json.encode(self.result)
-        await asyncio.to_thread(self._archive.save, self._id, new_turn, said.messages, body)
+        id, body = ID_PREFIX + self.turn_id, msgspec.json.encode(self.result)
+        await asyncio.to_thread(self._archive.save, id, new_turn, said.messages, body)
 
     def _ensure_open(self, kind: type[OutputItem]) -> OutputItem:
         if isinstance(self._open, kind):
@@ -121,9 +117,18 @@ class ResponsesWriter(Writer):
             self._send("output_item.done", output_index=item.index, item=self._output[-1])
 
     def _response(self, status: str) -> Json:
-        output = [] if status == "in_progress" else self._output
-        blanks = {"error": None, "incomplete_details": None, "usage": None}
-        return self._head | blanks | {"status": status, "output": output}
+        return {
+            "id": ID_PREFIX + self.turn_id,
+            "object": "response",
+            "model": self.model,
+            "created_at": self.opening.created,
+            **self._echo,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            "status": status,
+            "output": [] if status == "in_progress" else self._output,
+        }
 
     def _send_steps(self, item: OutputItem, steps: Steps) -> None:
         for kind, fields in steps:
@@ -138,23 +143,18 @@ class ResponsesWriter(Writer):
 class CompactionWriter(ResponsesWriter):
     """The reply's text as the response's one item, if it is a whole summary."""
 
-    def __init__(
-        self, body: ResponsesBody, translation: Translation, archive: Archive, reply: Reply
-    ) -> None:
-        super().__init__(body, translation, archive, reply)
-        self._summary = CompactionItem(self.turn_id, 0)
-
     def delta(self, delta: Delta) -> None:
-        if isinstance(delta, TextDelta):
-            self._summary.parts.append(delta.text)
+        pass
 
     def finish(self, finished: Finished) -> Json:
         if self.was_cut(finished):
             message = "the summary was cut off by max_output_tokens or by the end of the context"
             raise InvalidRequestError(message)
-        if not self._summary.text.strip():
+        summary = CompactionItem(self.turn_id, 0)
+        summary.parts = self.texts
+        if not summary.text.strip():
             raise StrataError("the model wrote no summary; try again")
-        self._start(self._summary)
+        self._start(summary)
         return super().finish(finished)
 
 
@@ -173,7 +173,6 @@ def _echo(body: ResponsesBody) -> Json:
     options = body.reasoning_options
     reasoning = {"effort": options.effort, "summary": options.summary}
     return {
-        "created_at": int(time.time()),
         "instructions": body.instructions,
         "previous_response_id": body.previous_response_id,
         "tools": body.tools or [],
