@@ -136,6 +136,7 @@ def test_a_grammar_does_not_end_a_string_that_goes_on_past_its_closing_tag(diale
         ('print("a\\tb")\npass', None),
         (r"C:\Program Files\new\tmp", None),
         (r"\bfoo\d+", None),
+        (r"s/a\/b/c/", None),
         (r"print('a\n' * 2) # twice", None),
         (r"one\ntwo \'2\' \\d", "one\ntwo '2' \\d"),
     ],

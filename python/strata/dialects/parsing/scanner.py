@@ -161,11 +161,6 @@ class Scanner:
         search = _finder(markers).search
         while True:
             found = search(self._text, self._at)
-            if not (found or self.ended):
-                if len(self._text) > self._at:
-                    write(self.take(len(self._text)))
-                yield
-                continue
             marker = found[0] if found and found[0] in markers else ""
             stop = found.start() if found and (marker or not self.ended) else len(self._text)
             if stop > self._at:
@@ -248,6 +243,9 @@ class Scanner:
     def at_end(self, offset: int = 0) -> Reading[bool]:
         """Whether the model ends its turn here, apart from white space."""
         return not (yield from self.next_char(offset)) and not self.cut
+
+    def ends_or_sees(self, formats: Iterable[str], offset: int = 0) -> Reading[bool]:
+        return (yield from self.at_end(offset)) or bool((yield from self.sees_any(formats, offset)))
 
     def _slot(self, slot: str, following: str, offset: int) -> Reading[str | None]:
         """Fill a slot: `key` and `any` take the rest of a line at most, the others one word."""

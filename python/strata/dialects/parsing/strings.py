@@ -12,7 +12,7 @@ _LOW_SURROGATE = re.compile(r"\\u[dD][c-fC-F][0-9a-fA-F]{2}")
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 # What tells a Python argument's closing quote from one that its template left unescaped.
 _AFTER_PYTHON_STRING = (", {name}=", ', "{key}"=', ") ]", ") , {name}(", ", )")
-_PYTHON_LITERAL = re.compile(r"""([^'\\\n]|\\['"\\/abfnrtvxuU0-7\n])*+'""")
+_PYTHON_LITERAL = re.compile(r"""([^'\\\n]|\\['"\\abfnrtvxuU0-7\n])*+'""")
 _AFTER_RAW_STRING = (",", "}", "]", ":")
 _NEXT_KEY = re.compile(r",\s*([^\s:,]+)\s*:")
 
@@ -36,15 +36,14 @@ class StringReader:
         is_argument = len(self._out.path) == 1 and not is_key
         self._scan.take(len(mark))
         self._out.write('"')
+        if self._syntax == PYTHON:
+            # Its templates escape no quotes.
+            self._out.value_ends.update((mark + ")", mark + ","))
         if mark == self._syntax.raw_quote:
             self._out.value_ends.add(mark)
             yield from self._raw(mark, is_argument)
-        elif self._syntax == PYTHON:
-            # Its templates escape no quotes.
-            self._out.value_ends.update((mark + ")", mark + ","))
-            yield from (
-                self._python_argument() if mark == "'" and is_argument else self._quoted(mark)
-            )
+        elif self._syntax == PYTHON and mark == "'" and is_argument:
+            yield from self._python_argument()
         else:
             yield from self._quoted(mark)
         self._out.write('"')
@@ -130,9 +129,7 @@ class StringReader:
         scan = self._scan
         if stop == "}":
             end = (yield from scan.sees("} " + self._ending)) if self._ending else None
-            is_over = end and (
-                (yield from scan.at_end(end.length)) or (yield from scan.sees("<", end.length))
-            )
+            is_over = end and (yield from scan.ends_or_sees(["<"], end.length))
             return "" if is_over and not self._out.holds_tags else None
         found = yield from scan.sees_any((f", {{name}}: {mark}", f"{stop} {mark}"))
         if found and not (yield from self._closes(found.length - len(mark))):
