@@ -74,7 +74,7 @@ def _with_thinking(row: Dialect, source: str) -> Dialect:
 
 def _reads(dialect: Dialect, text: str, call: ToolCall) -> bool:
     """Whether the row's own syntax gives the call, with no tag mended."""
-    syntax = dialect.calls
+    syntax, alone = dialect.calls, replace(dialect, siblings=())
     if syntax.sign:
         starts = [found.start() for found in re.finditer(re.escape(syntax.sign), text)]
     else:
@@ -84,11 +84,7 @@ def _reads(dialect: Dialect, text: str, call: ToolCall) -> bool:
         for marker in (dialect.message_start, dialect.message_end):
             finish(scan.skip(marker))
         try:
-            finish(
-                CallGroupReader(scan, replace(dialect, siblings=()), Offer({call.name: {}})).read(
-                    buffered
-                )
-            )
+            finish(CallGroupReader(scan, alone, Offer({call.name: {}})).read(buffered))
         except BrokenGroupError:
             continue
         read = (buffered.name, json.loads("".join(buffered.arguments)))

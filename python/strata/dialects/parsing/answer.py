@@ -1,6 +1,6 @@
 """What follows the thinking: visible text, the headers of its messages, and calls."""
 
-from strata.dialects.dialect import Dialect, Inline
+from strata.dialects.dialect import Dialect
 from strata.dialects.formats import MARKER, first_word, is_marked, misspellings
 from strata.dialects.parsing.calls import Offer
 from strata.dialects.parsing.groups import BrokenGroupError, CallGroupReader
@@ -87,16 +87,10 @@ class Answer:
 
     def _show(self, text: str) -> None:
         """`text` has just been taken."""
-        if self._scan.controls and self._mends:
-            self._show_without_controls(text)
-        else:
-            self._quotes.add(text)
-            self.prose.add(text)
-
-    def _show_without_controls(self, text: str) -> None:
         scan = self._scan
         for run, is_control in scan.split_at_controls(text):
-            if not (run and is_control) or self._quotes.fence or self._quotes.in_code:
+            may_be_stray = run and is_control and self._mends
+            if not may_be_stray or self._quotes.fence or self._quotes.in_code:
                 self._quotes.add(run)
                 self.prose.add(run)
             elif scan.cut:
@@ -140,10 +134,8 @@ class Answer:
         if self._mends and not self._quotes.in_code:
             return bool(end or (yield from scan.sees(dialect.message_start)))
         follows = (*self._ends, dialect.message_start, dialect.calls.sign, dialect.calls.head)
-        return end is not None and bool(
-            (yield from scan.at_end(end.length))
-            or (yield from scan.sees_any(filter(first_word, follows), end.length))
-        )
+        markup = filter(first_word, follows)
+        return end is not None and (yield from scan.ends_or_sees(markup, end.length))
 
     def _message_start(self) -> Reading[None]:
         scan, dialect, calls = self._scan, self._dialect, self._dialect.calls
@@ -177,20 +169,16 @@ class Answer:
 
     def _broken(self, error: BrokenGroupError) -> Reading[bool]:
         scan, dialect, call = self._scan, self._dialect, error.call
-        if error.started or (scan.cut and dialect.calls.sign):
-            # Nothing may follow half a call: on every protocol, that would pass it off as whole.
-            self.add_slip(BrokenCall("cut_off", call.tool) if scan.cut else call)
-            yield from scan.until(())
-        elif (
-            dialect.text_headers and not dialect.calls.sign and call.tool not in (None, *_SPEAKERS)
-        ):
-            # Its header addresses the message to a tool, so it is not for the user.
-            self.add_slip(BrokenCall("cut_off", call.tool) if scan.cut else call)
-            yield from scan.until(stops_of(self._ends))
-        else:
+        # Nothing may follow half a call: on every protocol, that would pass it off as whole.
+        is_half = error.started or (scan.cut and dialect.calls.sign)
+        # If its header addresses the message to a tool, it is not for the user.
+        is_header = dialect.text_headers and not dialect.calls.sign
+        if not (is_half or (is_header and call.tool not in (None, *_SPEAKERS))):
             if call.tool and not self._quotes.in_sentence:
                 self.add_slip(call)
             return self._settle(error.taken)
+        self.add_slip(BrokenCall("cut_off", call.tool) if scan.cut else call)
+        yield from scan.until(() if is_half else stops_of(self._ends))
         self.whole = False
         return True
 
@@ -240,8 +228,7 @@ def _call_words(dialect: Dialect) -> tuple[str, ...]:
     """What shows, in running text, that a call or a part of one is there."""
     own = dialect.calls
     words = [*MARKER.findall(own.head), *MARKER.findall(own.ending)[-1:]]
-    if not isinstance(own.arguments, Inline):
-        words.append(first_word(own.arguments.open))
+    words.append(first_word(own.arguments.open))
     for syntax in (own, *dialect.siblings):
         words += [first_word(syntax.sign), first_word(syntax.head)]
     return tuple(filter(is_marked, words))

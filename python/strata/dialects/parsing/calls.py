@@ -133,34 +133,28 @@ class CallReader:
         scan, syntax = self._scan, self._syntax
         if (yield from scan.sees(syntax.closer)):
             return True
-        if not (self.started and syntax.has_marked_head):
-            return False
-        return bool((yield from scan.at_end()) or (yield from scan.sees_any(call_starts(syntax))))
+        is_meant = self.started and syntax.has_marked_head
+        return is_meant and (yield from scan.ends_or_sees(call_starts(syntax)))
 
     def _head(self) -> Reading[dict[str, str]]:
         scan, syntax = self._scan, self._syntax
         head = yield from scan.skip(syntax.head, *syntax.other_heads)
-        is_misspelled = head is None and not self._is_doubtful
-        if is_misspelled:
-            head = yield from self._misspelled_head()
-        if head is None:
-            raise MalformedError
-        is_doubtful = self._is_doubtful or is_misspelled
-        self._take_name(head.slots["name"], must_be_offered=is_doubtful)
+        head = head or (yield from self._misspelled_head())
+        self._take_name(head.slots["name"], must_be_offered=self._is_doubtful)
         again = is_marked(syntax.head) and (yield from scan.sees(syntax.head))
         if again and again.slots["name"] == head.slots["name"]:
             scan.take(again.length)
             self.note("extra_tag")
         return head.slots
 
-    def _misspelled_head(self) -> Reading[Match | None]:
-        for format in misspellings(self._syntax.head):
+    def _misspelled_head(self) -> Reading[Match]:
+        for format in () if self._is_doubtful else misspellings(self._syntax.head):
             head = yield from self._scan.sees(format)
             if head and offered_name(head.slots["name"], self._offer.tools):
                 self._scan.take(head.length)
                 self.note("extra_tag" if len(format) > len(self._syntax.head) else "missing_tag")
                 return head
-        return None
+        raise MalformedError
 
     def _arguments(self) -> Reading[None]:
         scan, syntax, out = self._scan, self._syntax, self._out
@@ -193,17 +187,13 @@ class CallReader:
             key = _string((yield from self._whole_value()))
             if not (yield from scan.skip(":")):
                 raise MalformedError
+            awaits_arguments = self.name and not self.started
             if key in name_keys and not self.name:
                 # With no opener, only a tool's name tells a call from an answer in JSON.
                 must_be_offered = self._is_doubtful or not syntax.opener
                 name = _string((yield from self._whole_value()))
                 self._take_name(name, must_be_offered=must_be_offered)
-            elif (
-                key in argument_keys
-                and self.name
-                and not self.started
-                and (yield from scan.sees("{"))
-            ):
+            elif key in argument_keys and awaits_arguments and (yield from scan.sees("{")):
                 yield from self._inline(JSON)
             else:
                 others[key] = yield from self._whole_value()

@@ -26,7 +26,7 @@ class CallGroupReader:
     def __init__(self, scan: Scanner, dialect: Dialect, offer: Offer) -> None:
         self._scan, self._offer = scan, offer
         self._own, self._siblings = dialect.calls, dialect.siblings
-        self._message_ends = dialect.message_ends
+        self._ends = dialect.message_ends
         # The syntax of the group that is being read, or of the last.
         self.syntax = dialect.calls
         # The last group had the marker that ends one.
@@ -77,7 +77,7 @@ class CallGroupReader:
                 starts_reply |= bool(is_wrapped) or self.syntax.has_marked_head
                 if not self._is_closed:
                     yield from self.skip_leftovers(buffered)
-                if self._is_closed or (starts_reply and (yield from self._ends_message())):
+                if self._is_closed or (starts_reply and (yield from scan.ends_or_sees(self._ends))):
                     return buffered
         except BrokenGroupError:
             pass
@@ -104,10 +104,8 @@ class CallGroupReader:
                 # Only its opener tells it from the family's own.
                 found += [syntax] * bool((yield from scan.sees(syntax.sign)))
                 continue
-            if not first_word(syntax.head) and not syntax.opener.endswith("["):
-                is_named = yield from scan.spells(self._offer.tools)
-            else:
-                is_named = False
+            starts_with_name = not (first_word(syntax.head) or syntax.opener.endswith("["))
+            is_named = starts_with_name and (yield from scan.spells(self._offer.tools))
             if is_named or (yield from scan.sees_any(_announcements(syntax))):
                 found.append(syntax)
         return found
@@ -181,10 +179,6 @@ class CallGroupReader:
                 break
             sink.add_slip(Repair("extra_tag", self.tool))
         return False
-
-    def _ends_message(self) -> Reading[bool]:
-        scan = self._scan
-        return bool((yield from scan.sees_any(self._message_ends))) or (yield from scan.at_end())
 
 
 @cache

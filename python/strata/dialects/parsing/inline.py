@@ -95,9 +95,7 @@ class InlineReader:
                 with out.inside(None):
                     yield from self.value()
             out.write((yield from self._space()))
-            if (yield from scan.peek()) == close:
-                break
-            if (comma := scan.take(1)) != ",":
+            if (yield from scan.peek()) != close and (comma := scan.take(1)) != ",":
                 raise MalformedError
         scan.take(1)
         out.write("}" if assign else "]")

@@ -23,9 +23,8 @@ class NestedReader:
             yield from self._members(out.members)
             if end := (yield from scan.sees_any(self._ends)):
                 # The call has ended too early.
-                if not (out.is_constrained or end.slots) and (
-                    yield from self._sees_open(end.length)
-                ):
+                is_final = out.is_constrained or end.slots
+                if not is_final and (yield from self._sees_open(end.length)):
                     raise MalformedError("ambiguous")
                 return
             if (yield from scan.at_end()):

@@ -13,20 +13,13 @@ class Prose:
         self._space: list[str] = []
 
     def add(self, text: str) -> None:
-        may_be_framing = self._marker_may_follow and (self._space or text[-1:].isspace())
-        if text and not (self._after_marker or may_be_framing):
-            self._write(text)
-            return
-        words = text.rstrip()
-        if not words:
+        words = text.rstrip() if self._marker_may_follow else text
+        if not words or (self._after_marker and words.isspace()):
             self._space.append(text)
             return
-        if not self._marker_may_follow:
-            words = text
         rest = text[len(words) :]
-        if self._space:
-            words = "".join(self._space) + words
-        self._space = [rest] if rest else []
+        words = "".join(self._space) + words
+        self._space = [rest]
         if self._after_marker:
             self._after_marker = False
             indent = len(words) - len(words.lstrip())

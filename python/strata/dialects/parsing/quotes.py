@@ -17,9 +17,6 @@ class Quotes:
 
     def add(self, text: str) -> None:
         self.last = text.rstrip()[-1:] or self.last
-        if "\n" not in text:
-            self._line.append(text)
-            return
         first, *later = text.split("\n")
         self._line.append(first)
         for line in later:

@@ -21,7 +21,7 @@ def check_no_value_goes_on(
     offset = closer.length if closer else 0
     # Without a tail, nothing shows that the next call is not inside this one.
     next_calls = _next_calls(syntax) if has_tail else ()
-    if (yield from scan.at_end(offset)) or (yield from scan.sees_any(next_calls, offset)):
+    if (yield from scan.ends_or_sees(next_calls, offset)):
         return
     # A quoted call with more text after it is no call, and that text need not wait.
     if is_quoted and not (yield from sees_stray(scan, syntax, offset)):

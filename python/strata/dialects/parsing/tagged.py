@@ -69,11 +69,8 @@ class TaggedReader:
         scan, out = self._scan, self._out
         while not (tag := (yield from self._sees_open(0))):
             if end := (yield from scan.sees_any(call_ends(self._calls))):
-                if (
-                    out.is_constrained
-                    or end.slots
-                    or not (later := (yield from self._sees_open(end.length)))
-                ):
+                is_final = out.is_constrained or end.slots
+                if is_final or not (later := (yield from self._sees_open(end.length))):
                     return None
                 # An argument after the end is this call's only if the call needs it.
                 if later.slots["key"] not in out.required - out.members.keys():
@@ -184,9 +181,6 @@ class TaggedReader:
         if not (yield from scan.has(syntax.close, offset)):
             return None
         offset += len(syntax.close)
-        goes_on = (
-            (yield from self._sees_open(offset))
-            or (yield from scan.sees_any(call_ends(self._calls), offset))
-            or (yield from scan.at_end(offset))
-        )
+        is_another = yield from self._sees_open(offset)
+        goes_on = is_another or (yield from scan.ends_or_sees(call_ends(self._calls), offset))
         return Match(offset, {}) if goes_on else None

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from strata.dialects.dialect import Calls, Inline
+from strata.dialects.dialect import Calls
 from strata.dialects.formats import MARKER, is_marked, split_format, words_of
 from strata.dialects.parsing.scanner import Match, Reading, Scanner
 
@@ -13,17 +13,14 @@ ANY_CLOSING_TAG = "</{name}>"
 def markers_of(syntax: Calls) -> tuple[str, ...]:
     """Those of a run of calls, without the quote of a raw string."""
     formats = [syntax.opener, syntax.head, syntax.tail, syntax.closer]
-    if not isinstance(syntax.arguments, Inline):
-        formats += [syntax.arguments.open, syntax.arguments.close]
+    formats += [syntax.arguments.open, syntax.arguments.close]
     return tuple(dict.fromkeys(MARKER.findall(" ".join(formats))))
 
 
 @cache
 def closing_tags(syntax: Calls) -> tuple[str, ...]:
     """What may be left over after a call, or after any part of one."""
-    formats = [syntax.closer, syntax.tail]
-    if not isinstance(syntax.arguments, Inline):
-        formats.append(syntax.arguments.close)
+    formats = [syntax.closer, syntax.tail, syntax.arguments.close]
     words = [word.text for format in formats[:2] for word in words_of(format)]
     words += MARKER.findall(syntax.closer)[-1:]
     return tuple(dict.fromkeys(filter(is_marked, [*formats, *words, ANY_CLOSING_TAG])))

@@ -217,7 +217,7 @@ class EndFinder:
         """Whether another argument or the call's end follows, beyond any stray closing tags."""
         follows = (self._syntax.open, *call_ends(self._calls))
         for _ in range(8):
-            if self._sees(follows, offset) or finish(self._scan.at_end(offset)):
+            if finish(self._scan.ends_or_sees(follows, offset)):
                 return True
             stray = self._sees((ANY_CLOSING_TAG,), offset)
             if stray is None or self._sees((self._syntax.close,), offset):
@@ -260,8 +260,7 @@ class EndFinder:
         """Whether the turn ends after this tail or closer, or another call follows."""
         closer = self._sees((self._calls.closer,), tag.stop)
         offset = closer.length if closer else tag.stop
-        is_followed = self._sees(call_starts(self._calls), offset)
-        return bool(is_followed) or finish(self._scan.at_end(offset))
+        return finish(self._scan.ends_or_sees(call_starts(self._calls), offset))
 
     def _sees(self, formats: tuple[str, ...], offset: int) -> Match | None:
         return finish(self._scan.sees_any(formats, offset))
