@@ -32,6 +32,12 @@ def test_a_strict_tool_may_take_no_arguments(dialect):
     assert outcome.calls == [("f", {})]
 
 
+def test_a_tools_name_is_no_format():
+    choice, tool = ToolChoice("required", ("{key}",)), Tool("{key}", parameters={"properties": {}})
+    outcome = Speaker(DIALECTS["hermes"]).say(Noise(0), [tool], tool_choice=choice)
+    assert outcome.calls == [("{key}", {})]
+
+
 @EVERY_SYNTAX
 def test_a_long_string_is_held_to_its_limits(syntax):
     tool = strict_tool(text={"type": "string", "minLength": 3, "maxLength": 300, "pattern": "a"})

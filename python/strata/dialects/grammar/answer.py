@@ -103,7 +103,7 @@ def _calls(syntax: Calls, call: str, space: str, parallel: bool) -> str:
 
 def _call(lark: Lark, syntax: Calls, tool: Shape) -> str:
     head = syntax.address + syntax.opener + syntax.head if syntax.address else syntax.head
-    head = _labelled(lark, head.replace("{name}", tool.name))
+    head = _labelled(lark, head, tool.name)
     schema = normalised(tool.schema)
     if isinstance(syntax.arguments, Nested):
         arguments = NestedGrammar(lark, syntax.arguments, schema).expression()
@@ -111,10 +111,11 @@ def _call(lark: Lark, syntax: Calls, tool: Shape) -> str:
         arguments = ArgumentGrammar(lark, syntax.arguments, schema, syntax.tail).expression()
     if schema:
         check_as_json(schema)
-    label = optional(syntax.late_label and _labelled(lark, syntax.late_label))
+    label = optional(syntax.late_label and _labelled(lark, syntax.late_label, tool.name))
     return f"{head} {arguments} {label} {literal(syntax.tail)}"
 
 
-def _labelled(lark: Lark, format: str) -> str:
-    parts = (_LABELS[p.text] if p.is_slot else literal(p.text) for p in split_format(format))
+def _labelled(lark: Lark, format: str, name: str) -> str:
+    slots = _LABELS | {"name": literal(name)}
+    parts = (slots[p.text] if p.is_slot else literal(p.text) for p in split_format(format))
     return lark.terminal(" ".join(parts))

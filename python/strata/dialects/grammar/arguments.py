@@ -1,7 +1,6 @@
 """A tool's schema as a grammar for its arguments, in a family's syntax."""
 
 import json
-from typing import Any
 
 from strata.dialects.dialect import JSON, PYTHON, Inline, Nested, Tagged
 from strata.dialects.formats import first_word
@@ -211,7 +210,8 @@ class ArgumentGrammar:
 
     def _json(self, schema: Schema) -> str:
         if '"$ref"' in json.dumps(schema):
-            schema = _rebased(schema) | {"$defs": {"root": _rebased(self._root)}}
+            schema, root = json.loads(json.dumps([schema, self._root]), object_hook=_rebased)
+            schema["$defs"] = {"root": root}
         return self._lark.json(schema)
 
     def _one_of(self, options: list[str]) -> str:
@@ -220,15 +220,10 @@ class ArgumentGrammar:
         return self._lark.rule(either(options))
 
 
-def _rebased(node: Any) -> Any:
-    """A copy whose references still hold once the root has moved to `#/$defs/root`."""
-    if isinstance(node, list):
-        return [_rebased(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    copy = {key: _rebased(value) for key, value in node.items()}
+def _rebased(node: Schema) -> Schema:
+    """Has its reference still hold once the root has moved to `#/$defs/root`."""
     if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
-        copy["$ref"] = "#/$defs/root" + reference[1:]
+        node["$ref"] = "#/$defs/root" + reference[1:]
     if isinstance(node.get("$id"), str):
-        del copy["$id"]
-    return copy
+        del node["$id"]
+    return node
