@@ -95,6 +95,16 @@ def test_an_address_keeps_its_revision(hub):
     assert b"@old" in hub.resolve("hf.co/owner/big/blob/old/Big-BF16.gguf").path.read_bytes()
 
 
+@pytest.mark.parametrize("revisions", [("old", "main"), ("main", "old")])
+def test_each_revision_has_its_own_cached_model(hub, revisions):
+    for repository in ("owner/big", "owner/big@old"):
+        hub.add_ggufs(repository, GGUFS)
+    for offline in (False, True):
+        for revision in revisions:
+            found = hub.resolve(f"hf.co/owner/big/blob/{revision}/Big-BF16.gguf", offline=offline)
+            assert (b"@old" in found.path.read_bytes()) == (revision == "old")
+
+
 @pytest.mark.parametrize(
     "address", ["hf.co/owner", "hf.co/datasets/owner/big", "https://models.invalid/a/b.gguf"]
 )
@@ -204,6 +214,11 @@ def refusal(hub, model, **options):
         hub.resolve(model, **options)
     assert "\n" not in str(raised.value)
     return str(raised.value)
+
+
+@pytest.mark.parametrize("path", ["~no-such-user/m.gguf", "m" * 300], ids=["home", "long"])
+def test_a_path_that_cannot_be_looked_at_is_refused(hub, path):
+    assert refusal(hub, path).startswith(f"cannot read {path}: ")
 
 
 def test_refusals_are_one_line(hub):

@@ -52,12 +52,17 @@ def resolve(
     """
     if model is None:
         return _default(cache_dir, projector, head, offline)
-    if (path := Path(model).expanduser()).is_file():
-        return _from_file(path)
     source, quant = _split_quant(model)
-    if source and (folder := Path(source).expanduser()).is_dir():
-        return _from_folder(folder.resolve(), quant, cache_dir)
-    revision = None
+    try:
+        if (path := Path(model).expanduser()).is_file():
+            return _from_file(path)
+        if source and (folder := Path(source).expanduser()).is_dir():
+            return _from_folder(folder.resolve(), quant, cache_dir)
+    # The second is for the home of a user who does not exist.
+    except (OSError, RuntimeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise StartupError(f"cannot read {model}: {reason}") from error
+    revision = hub.MAIN
     if ADDRESS.match(source):
         source, revision, file = _split_address(source)
         quant = quant or file
@@ -74,8 +79,8 @@ def _split_quant(model: str) -> tuple[str, str | None]:
     return match[1], None if match[2] == "latest" else match[2]
 
 
-def _split_address(address: str) -> tuple[str, str | None, str | None]:
-    """Its repository, its revision unless that is the main one, and its file."""
+def _split_address(address: str) -> tuple[str, str, str | None]:
+    """Its repository, its revision and its file."""
     try:
         uri = parse_hf_uri(address)
     except ValueError:
@@ -84,7 +89,7 @@ def _split_address(address: str) -> tuple[str, str | None, str | None]:
         raise StartupError(f"{address} is not the address of a model on Hugging Face")
     # The hub's pages show a GGUF beside its repository.
     (file, *_) = parse_qs(urlsplit(address).query).get("show_file_info", [uri.path_in_repo])
-    return uri.id, None if uri.revision == "main" else uri.revision, file or None
+    return uri.id, uri.revision or hub.MAIN, file or None
 
 
 def _default(
@@ -106,13 +111,9 @@ def _default(
 
 
 def _from_file(path: Path) -> FoundModel:
-    try:
-        with path.open("rb") as file:
-            magic = file.read(4)
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
-    if magic != b"GGUF":
-        raise StartupError(f"{path} is not a GGUF file")
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise StartupError(f"{path} is not a GGUF file")
     return FoundModel(path, PART.sub("", path.name).removesuffix(".gguf"))
 
 
@@ -135,7 +136,9 @@ def _from_hub(
     cache_dir: Path,
     sidecars: dict[Sidecar, bool | None],
 ) -> FoundModel:
-    stem = "@".join(filter(None, (repository.name, repository.revision))).replace("/", "--")
+    stem = f"{repository.name}@{repository.revision}".removesuffix(f"@{hub.MAIN}").replace(
+        "/", "--"
+    )
     target = _converted_path(stem, quant, cache_dir)
     if not target.exists():
         path, beside = repository.fetch(quant, sidecars)

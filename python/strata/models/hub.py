@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
 
 from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.errors import HfHubHTTPError
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+MAIN = "main"
 LISTING_TIMEOUT_SECONDS = 30
 RETRY_WAITS_SECONDS = (1, 2, 4)
 REFUSALS = (401, 403, 404)
@@ -51,7 +53,7 @@ class Fetched(NamedTuple):
 @dataclass
 class Repository:
     name: str
-    revision: str | None = None
+    revision: str = MAIN
     offline: bool = False
 
     def fetch(self, quant: str | None, sidecars: Mapping[names.Sidecar, bool | None]) -> Fetched:
@@ -132,34 +134,41 @@ class Repository:
         return Path(constants.HF_HUB_CACHE) / f"models--{self.name.replace('/', '--')}"
 
     def _snapshots(self) -> Iterator[tuple[Path, set[str]]]:
-        """Newest first, each with its files."""
-        found = [p for p in self._folder.glob("snapshots/*") if self.revision in (None, p.name)]
+        """The revision's, newest first, each with its files. One with no name is the main one's."""
+        refs = self._folder / "refs"
+        commits = {name: (refs / name).read_text(errors="replace") for name in _files_in(refs)}
+        found = self._folder.glob("snapshots/*")
         for folder in sorted(found, key=lambda path: path.stat().st_mtime, reverse=True):
-            files = filter(Path.is_file, folder.rglob("*"))
-            yield folder, {path.relative_to(folder).as_posix() for path in files}
+            revisions = [name for name in commits if commits[name] == folder.name] or [MAIN]
+            if self.revision in (folder.name, *revisions):
+                yield folder, _files_in(folder)
+
+    @property
+    def _listing_file(self) -> Path:
+        suffix = "" if self.revision == MAIN else "@" + quote(self.revision, safe="")
+        return self._folder / (LISTING_FILE + suffix)
 
     def _last_listing(self) -> list[str]:
         with suppress(OSError, UnicodeError):
-            return (self._folder / LISTING_FILE).read_text("utf-8").splitlines()
+            return self._listing_file.read_text("utf-8").splitlines()
         return []
 
     @cached_property
-    def _listing(self) -> tuple[str | None, list[str]]:
+    def _listing(self) -> tuple[str, list[str]]:
         """The revision's commit and its files."""
-        info = self._ask(
-            HfApi().model_info, revision=self.revision, timeout=LISTING_TIMEOUT_SECONDS
-        )
+        revision = None if self.revision == MAIN else self.revision
+        info = self._ask(HfApi().model_info, revision=revision, timeout=LISTING_TIMEOUT_SECONDS)
         files = [sibling.rfilename for sibling in info.siblings or ()]
-        if self.revision is None:
-            with suppress(OSError):
-                self._folder.mkdir(parents=True, exist_ok=True)
-                (self._folder / LISTING_FILE).write_text("\n".join(files), "utf-8")
-        return info.sha, files
+        _remember(self._listing_file, "\n".join(files))
+        return info.sha or self.revision, files
 
     def _download(self, files: list[str]) -> list[Path]:
         log.info("downloading from %s: %s", self.name, ", ".join(files))
         commit = self._listing[0]
-        return [Path(self._ask(hf_hub_download, filename=name, revision=commit)) for name in files]
+        paths = [Path(self._ask(hf_hub_download, filename=name, revision=commit)) for name in files]
+        # The hub's client does this only where it is given the revision's name.
+        _remember(self._folder / "refs" / self.revision, commit)
+        return paths
 
     def _ask(self, call: Callable[..., T], **arguments: Any) -> T:
         if self.offline or constants.HF_HUB_OFFLINE:
@@ -182,6 +191,16 @@ class Repository:
                     raise UnavailableError(f"cannot download {self.name}: {reason}") from error
                 log.warning("cannot download %s: %s; trying again", self.name, reason)
                 time.sleep(seconds)
+
+
+def _files_in(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+def _remember(path: Path, text: str) -> None:
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8")
 
 
 def _status_of(error: Exception) -> int | None:
