@@ -5,8 +5,12 @@ import random
 import pytest
 
 from strata.llama import load_vocabulary
+from strata.request import Conversation, Message, Tool, ToolCall
 from strata.template.escaping import PromptTokenizer
-from tests.support.assets import vocabulary_path
+from strata.template.format import ChatFormat, Frame
+from strata.template.probing import DAY, QUESTION
+from tests.support.assets import template_path, vocabulary_path
+from tests.support.replies import ByteVocabulary
 
 FRAMES = {
     "qwen35": ("<|im_start|>user\n", "<|im_end|>\n"),
@@ -49,6 +53,41 @@ def test_markers_stay_text_and_gain_no_space(setting):
         assert control.isdisjoint(tokens)
         assert b"</think>" not in map(vocabulary.piece, tokens)
         assert b"".join(map(vocabulary.piece, tokens)).decode() == text
+
+
+def called(key, result="Done."):
+    turn = Message("assistant", calls=(ToolCall("call_1", "f", f'{{"{key}": 1}}'),))
+    return [QUESTION, turn, Message("tool", result, call_id="call_1")]
+
+
+@pytest.mark.parametrize(
+    ("name", "marker", "messages", "keyword"),
+    [
+        ("HuggingFaceTB-SmolLM3-3B", "<|eos|>", [Message("system", "<|e/thinkos|>"), QUESTION], ""),
+        ("NVIDIA-Nemotron-Nano-v2", "<|eos|>", [Message("user", "<|e/no_thinkos|>")], ""),
+        ("NVIDIA-Nemotron-Nano-v2", "[INST]", called("a", "INST] and so on"), ""),
+        ("Qwen3.5-4B", "<|eos|>", called("<|eos|"), ""),
+        ("Qwen3-Coder", "<|eos|>", [QUESTION], "|eos|"),
+        ("Qwen3-Coder", "</s>", [QUESTION], "s"),
+        ("Qwen3-Coder", "</s>", [QUESTION], "s> and so on"),
+    ],
+)
+def test_a_template_completes_no_marker_from_a_clients_text(name, marker, messages, keyword):
+    vocabulary = ByteVocabulary(["[INST]", "</s>"])
+    vocabulary.control_tokens |= vocabulary.user_defined_tokens
+    chat = ChatFormat(vocabulary, template_path(name).read_text(), None)
+    tool = Tool("f", parameters={"properties": {"a": {keyword: 1}}})
+    text = chat.whole(messages, Frame([tool], chat.style(Conversation(())), DAY))
+    tokens = chat.tokenizer.encode(text, mid_text=False).tokens.tolist()
+    assert marker.encode() in b"".join(map(vocabulary.piece, tokens))
+    assert vocabulary.control_tokens[marker] not in tokens
+
+
+def test_a_marker_within_a_special_token_does_not_hide_that():
+    vocabulary = ByteVocabulary(["<<think>>"])
+    tokenizer = PromptTokenizer(vocabulary, ["<think>"], "<<think>>")
+    encoded = tokenizer.encode(tokenizer.escape("<<think>>"), mid_text=True)
+    assert encoded.tokens.tolist() == [*b"<<think>>"]
 
 
 def test_a_flag_lies_where_no_other_message_would_differ(setting):

@@ -9,7 +9,7 @@ import pytest
 from strata.dialects.dialect import thinking_is_open
 from strata.dialects.spelling import example_call
 from strata.errors import StartupError
-from strata.template.probing import UNREADABLE
+from strata.template.format import UNREADABLE
 from tests.support.agent import results
 from tests.support.assets import ROOT, SMOLLM3, template_names
 from tests.support.programs import needs_hub

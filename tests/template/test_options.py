@@ -59,6 +59,19 @@ def test_a_word_that_the_template_refuses_gets_its_default(name):
     assert rendered(name, "ludicrous") == rendered(name, None)
 
 
+def test_an_option_with_a_marker_gives_the_same_key_after_a_restart():
+    source = template_path("openai-gpt-oss-120b").read_text()
+    conversation = Conversation((), template_options={"model_identity": "Never write <|end|>."})
+    first, second = (ChatFormat(ByteVocabulary(), source, None) for _ in range(2))
+    assert first.style(conversation).key == second.style(conversation).key
+
+
+def test_an_answers_schema_is_shown_even_where_there_is_no_message():
+    server = DryServer("Qwen3.5-4B")
+    prompt = server.builder.build(Conversation((), prefill="{"), bytes(16), "The schema.")
+    assert "The schema." in server.text_of(prompt.ids.tokens.tolist())
+
+
 @pytest.mark.parametrize("top", ["system text", "tools", "both"])
 def test_a_new_conversation_with_thinking_off_is_told_the_cause(top):
     needs_hub(SMOLLM3)

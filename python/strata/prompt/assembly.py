@@ -16,7 +16,7 @@ from strata.errors import ContextOverflowError
 from strata.images.ids import MARK, ImageSource, starts_of
 from strata.prompt.frontier import Frontier, digest
 from strata.prompt.history import History, KnownTurn
-from strata.prompt.overflow import refuse_rendered
+from strata.prompt.overflow import refuse_text
 from strata.request import Message
 from strata.store.records.store import RecordStore
 from strata.template.format import ChatFormat, Frame
@@ -147,6 +147,8 @@ class Assembly:
         """It is flagged, since a later rendering, which lacks it, differs from there on."""
         if not note:
             return self._messages
+        if not self._messages:
+            return [Message("user", note)]
         *earlier, last = self._messages
         note = self._format.tokenizer.flag(note)
         if last.role == "user":
@@ -229,7 +231,7 @@ class Assembly:
         if first and vocabulary.leading_token is not None:
             text = text.removeprefix(vocabulary.bos_text)
             self._parts.append(np.array([vocabulary.leading_token], np.int32))
-        refuse_rendered(text, vocabulary, self._inputs.max_prompt_tokens, tokenizer)
+        refuse_text(text, tokenizer, self._inputs.max_prompt_tokens)
         images = self._images_in(text)
         encoded = tokenizer.encode(
             text,

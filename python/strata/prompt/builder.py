@@ -18,7 +18,7 @@ from strata.prompt.assembly import Assembled, Assembly, PromptInputs
 from strata.prompt.frontier import Frontier, Payload, digest, read_ahead_id, turn_digest
 from strata.prompt.history import History, Resolver
 from strata.prompt.normalise import normalise
-from strata.prompt.overflow import refuse_raw, refuse_unrendered
+from strata.prompt.overflow import refuse_messages, refuse_text
 from strata.prompt.tools import document_name, listing_key, stored_tools, tool_digest
 from strata.request import Conversation, Message, RawPrompt, Tool
 from strata.template.format import Frame, ThinkingState
@@ -60,8 +60,7 @@ class PromptBuilder:
     ) -> Prompt:
         """`note` is text of Strata's own for the prompt's end. It is no part of the history."""
         messages = normalise(conversation.messages)
-        vocabulary, escaper = self._inputs.vocabulary, self._format.tokenizer
-        refuse_unrendered(messages, vocabulary, self.max_prompt_tokens, escaper)
+        refuse_messages(messages, self._format.tokenizer, self.max_prompt_tokens)
         records = self._records if self._use_frontiers else None
         tools: Sequence[Tool] = conversation.tools
         if conversation.inherits_tools and not tools:
@@ -107,7 +106,7 @@ class PromptBuilder:
     def raw(self, prompt: RawPrompt) -> Tokens:
         vocabulary = self._inputs.vocabulary
         if isinstance(prompt.content, str):
-            refuse_raw(prompt.content, vocabulary, self.max_prompt_tokens)
+            refuse_text(prompt.content, self._format.tokenizer, self.max_prompt_tokens)
             tokens = vocabulary.tokenize(prompt.content)
             bos = vocabulary.leading_token
             if bos is not None and tokens[:1].tolist() != [bos]:

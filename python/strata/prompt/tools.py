@@ -4,6 +4,7 @@ A set of tools is listed as it was first seen. Only the order of a schema's prop
 something, since a model writes its arguments in it: a new conversation follows the request there.
 """
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,8 @@ def tool_digest(tool: Tool) -> bytes:
 
 def listing_key(tools: Sequence[Tool]) -> str:
     """Equal for any order of tools and of keywords, but not of properties."""
-    shown = ((tool.name, tool.description, _in_order(tool.parameters)) for tool in tools)
+    text = json.dumps([(tool.name, tool.description, tool.parameters) for tool in tools])
+    shown = json.loads(text, object_hook=_in_order)
     each = (digest(msgspec.json.encode(tool, order="sorted")) for tool in shown)
     return digest(*sorted(each)).hex()
 
@@ -36,13 +38,8 @@ def stored_tools(records: RecordStore, scope: bytes, key: str) -> list[Tool] | N
     return None if body is None else msgspec.json.decode(body, type=list[Tool])
 
 
-def _in_order(schema: Any) -> Any:
-    """With each table of properties as a list of pairs, which sorting keys leaves alone."""
-    if isinstance(schema, list):
-        return [_in_order(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    shown = {key: _in_order(value) for key, value in schema.items()}
-    if isinstance(shown.get("properties"), dict):
-        shown["properties"] = list(shown["properties"].items())
-    return shown
+def _in_order(schema: dict[str, Any]) -> dict[str, Any]:
+    """With its table of properties as a list of pairs, which sorting keys leaves alone."""
+    if isinstance(schema.get("properties"), dict):
+        schema["properties"] = list(schema["properties"].items())
+    return schema

@@ -7,6 +7,9 @@ the rendered text is cut there.
     client text      a</think>b
     escaped          a<{cut}/think>b
     tokenized as     "a<"  "/think>b"
+
+A template may also complete a marker, as in `<{key}>`, or by deleting a word from its middle. Such
+places get a placeholder too, and one that does not end up inside a special token cuts nothing.
 """
 
 import re
@@ -15,11 +18,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import LRUCache, cached
 
 from strata.images.ids import MARK, ImageSource
 from strata.system.pacing import pace
@@ -28,6 +31,9 @@ from strata.tokens import Tokens, Vocabulary, common_prefix
 _CACHED_CHARS = 4_000_000
 # A role header is a control token and at most this many more.
 _HEADER_TOKENS = 4
+# In a template's source: a word that it deletes, and one that it may look up or compare with.
+_DELETED = re.compile(r"""replace\(["']([^"']+)["'], *(?:""|'')\)""")
+_NAMED = re.compile(r"""(?<=\.)\w+|(?<=["'])/?\w+(?=["'])""")
 
 
 def placeholder() -> str:
@@ -36,11 +42,14 @@ def placeholder() -> str:
 
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the first character of every occurrence, overlapping ones included."""
+    """Matches the first character of every occurrence, overlapping ones included.
+
+    The last group that matched is the rest of the longest spelling there.
+    """
     rests = defaultdict(list)
-    for spelling in sorted(spellings):
+    for spelling in sorted(spellings, reverse=True):
         rests[spelling[0]].append(re.escape(spelling[1:]))
-    branches = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in rests.items()]
+    branches = [f"{re.escape(first)}(?=({'|'.join(rest)}))" for first, rest in rests.items()]
     return re.compile("|".join(branches) or "(?!)")
 
 
@@ -53,8 +62,8 @@ class Encoded:
 
 class PromptTokenizer:
     def __init__(self, vocabulary: Vocabulary, markers: Iterable[str], source: str) -> None:
-        self._vocabulary = vocabulary
-        self._cut, self._hide, self._flag = placeholder(), placeholder(), placeholder()
+        self.vocabulary = vocabulary
+        self._cut, self._flag = placeholder(), placeholder()
         self.special_tokens = {*vocabulary.control_tokens, *vocabulary.user_defined_tokens}
         # Other user-defined tokens are ordinary text, such as runs of spaces or HTML tags.
         in_template = (text for text in vocabulary.user_defined_tokens if text in source)
@@ -69,9 +78,11 @@ class PromptTokenizer:
             if text in vocabulary.control_tokens
             or len(vocabulary.tokenize(text, mid_text=True)) == 1
         }
-        self._to_cut = any_of(special)
-        # These are plain text to the tokenizer, and need only be hidden from the template.
-        self._to_hide = any_of(guarded - special)
+        # The others are plain text to the tokenizer, and need only be hidden from the template.
+        self._guarded, self._special = any_of(guarded), any_of(special)
+        self._tag_names = {text.strip("</>") for text in guarded if re.fullmatch(r"</?\w+>", text)}
+        self._named = set(_NAMED.findall(source))
+        self._deleted = set(map(re.escape, _DELETED.findall(source)))
         # llama.cpp tokenizes the text between control tokens apart, so these cuts change nothing.
         self._chunk_start = any_of(
             text
@@ -82,10 +93,21 @@ class PromptTokenizer:
             _CACHED_CHARS, getsizeof=lambda entry: entry[1]
         )
         self._lock = threading.Lock()
+        self._cached = cached(self._chunks, lock=self._lock)(self._entry)
 
     def escape(self, text: str) -> str:
-        hidden = self._to_hide.sub(rf"\g<0>{self._hide}", text)
-        return self._to_cut.sub(rf"\g<0>{self._cut}", hidden)
+        if text.removeprefix("/") in self._tag_names:
+            # At its end, the placeholder leaves sorted keys in their order.
+            return text if text in self._named else text + self._cut
+        # The template may supply a marker's brackets.
+        for opening, closing in (("<", ">"), ("[", "]")):
+            text = self._guarded.sub(rf"\g<0>{self._cut}", opening + text + closing)[1:-1]
+        if self._guarded.match(f"</{text}"):
+            text = self._cut + text
+        for word in self._deleted:
+            # White space before the word must still be trimmed.
+            text = re.sub(rf"{word}(?<=\S{word})", rf"{self._cut}\g<0>", text)
+        return text
 
     def escape_json(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -101,10 +123,9 @@ class PromptTokenizer:
         body = text.lstrip()
         return text[: len(text) - len(body)] + self._flag + body if body else text
 
-    def plain_length(self, text: str) -> int:
+    def plain(self, text: str) -> str:
         """Without the placeholders."""
-        marks = (self._cut, self._hide, self._flag)
-        return len(text) - sum(len(mark) * text.count(mark) for mark in marks)
+        return text.replace(self._cut, "").replace(self._flag, "")
 
     def encode(
         self,
@@ -115,7 +136,7 @@ class PromptTokenizer:
         images: ImageSource | None = None,
     ) -> Encoded:
         """With `cache_scope`, messages that were tokenized in that scope before are looked up."""
-        text = text.replace(self._hide, "")
+        text = self._without_needless_cuts(text)
         starts = [0, *(found.start() for found in self._chunk_start.finditer(text, 1)), len(text)]
         parts: list[Tokens] = []
         flags: list[int] = []
@@ -127,7 +148,7 @@ class PromptTokenizer:
             if cache_scope is None or is_mid_text or (images and MARK.search(chunk)):
                 tokens = self._tokenize(chunk, is_mid_text, images)
             else:
-                tokens = self._cached(cache_scope, chunk)
+                tokens, _ = self._cached(cache_scope, chunk)
             for count in range(1, len(runs)):
                 head = self._tokenize("".join(runs[:count]), is_mid_text, images)
                 shared = common_prefix(head, tokens)
@@ -142,6 +163,13 @@ class PromptTokenizer:
             for key in [key for key in self._chunks if key[0] == scope]:
                 del self._chunks[key]
 
+    def _without_needless_cuts(self, text: str) -> str:
+        first, *rest = parts = text.split(self._cut)
+        specials = self._special.finditer("".join(parts)) if rest else ()
+        inside = {at for s in specials for at in range(*s.span(s.lastindex or 0))}
+        cuts = zip(accumulate(map(len, parts)), rest, strict=False)
+        return first + "".join(self._cut + part if at in inside else part for at, part in cuts)
+
     def _tokenize(self, chunk: str, mid_text: bool, images: ImageSource | None = None) -> Tokens:
         if images is None:
             return self._tokenize_text(chunk, mid_text)
@@ -155,16 +183,9 @@ class PromptTokenizer:
         parts = []
         for index, piece in enumerate(chunk.split(self._cut)):
             pace(len(piece))
-            parts.append(self._vocabulary.tokenize(piece, mid_text=mid_text or index > 0))
+            parts.append(self.vocabulary.tokenize(piece, mid_text=mid_text or index > 0))
         return np.concatenate(parts)
 
-    def _cached(self, scope: bytes, chunk: str) -> Tokens:
-        with self._lock:
-            entry = self._chunks.get((scope, chunk))
-        if entry is None:
-            # The constant stands for an entry's own overhead.
-            entry = self._tokenize(chunk, False), len(chunk) + 200
-            if entry[1] <= _CACHED_CHARS:
-                with self._lock:
-                    self._chunks[scope, chunk] = entry
-        return entry[0]
+    def _entry(self, scope: bytes, chunk: str) -> tuple[Tokens, int]:
+        """With its size, in which the constant stands for an entry's own overhead."""
+        return self._tokenize(chunk, False), len(chunk) + 200

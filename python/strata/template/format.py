@@ -31,6 +31,10 @@ ThinkingState = Literal["open", "closed", "none", "prefilled"]
 # What must come before a turn for its tail to be rendered right. The real tools go with the system.
 _TailNeeds = Literal["nothing", "system", "history"]
 
+UNREADABLE = (
+    "the chat template has a syntax for tool calls that Strata does not know; the model is asked "
+    "for Hermes JSON instead, which it may follow badly"
+)
 _OPENING_CHARS = 80
 _STYLES_BYTES = 4 * MIB
 
@@ -49,9 +53,9 @@ class ChatFormat:
         self.source, self.prints_date = source, "strftime_now" in source
         self._template = Template(source, vocabulary.bos_text, vocabulary.eos_text)
         override = DIALECTS[dialect_name] if dialect_name else None
-        findings = probe(self._template, PromptTokenizer(vocabulary, (), source), override)
-        self.dialect, self.traits = findings.dialect, findings.traits
-        self.warning = findings.warning
+        self.traits = probe(self._template, PromptTokenizer(vocabulary, (), source), override)
+        self.dialect = self.traits.dialect
+        self.warning = UNREADABLE if self.traits.is_unreadable else None
         self.tokenizer = PromptTokenizer(vocabulary, self.dialect.markers, source)
         self.fingerprint = blake2b(
             vocabulary.fingerprint + f"{self.dialect.name}\0{source}".encode(), digest_size=16
@@ -170,7 +174,8 @@ class ChatFormat:
 
     def _probe_style(self, encoded_options: bytes) -> Style:
         pace(len(encoded_options))
-        options = self.tokenizer.escape_json(msgspec.json.decode(encoded_options))
+        given = msgspec.json.decode(encoded_options)
+        options = {name: self.tokenizer.escape_json(value) for name, value in given.items()}
         thinking = self.dialect.thinking
 
         def render(messages: Sequence[Message], generation_prompt: bool, **changes: bool) -> str:
@@ -188,7 +193,7 @@ class ChatFormat:
             # A template with no switch leaves the model thinking, whatever the request says.
             switched_on = dict.fromkeys(THINKING_SWITCHES, True)
             thinks = render([QUESTION], True) == render([QUESTION], True, **switched_on)
-        return probe_style(options, render, thinks)
+        return probe_style(options, render, thinks, self.tokenizer)
 
     def _probe_tail(self, ending: list[Message]) -> _TailNeeds | None:
         frame = Frame([replace(TOOL, name="other_tool"), TOOL], self.style(Conversation(())), DAY)

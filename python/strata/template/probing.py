@@ -8,17 +8,12 @@ from itertools import product
 
 from strata.dialects import FALLBACK, Dialect
 from strata.dialects.detection import detect, detect_by_instructions, detect_by_tokens
-from strata.dialects.dialect import Thinking
 from strata.errors import StartupError
 from strata.request import Message, Tool, ToolCall
 from strata.template.escaping import PromptTokenizer
 from strata.template.jinja import Template, TemplateRefusalError
 from strata.template.shaping import IdForm, Shaper, Traits
 
-UNREADABLE = (
-    "the chat template has a syntax for tool calls that Strata does not know; the model is asked "
-    "for Hermes JSON instead, which it may follow badly"
-)
 DAY = date(2025, 1, 1)
 TOOL = Tool(
     "probe_tool",
@@ -54,13 +49,8 @@ def tool_round(*numbers: int) -> list[Message]:
 
 
 HISTORY = [SYSTEM, QUESTION, *tool_round(1), ANSWER, FOLLOW_UP, *tool_round(2)]
-
-
-@dataclass(frozen=True)
-class Findings:
-    traits: Traits
-    dialect: Dialect
-    warning: str | None = None
+_TURN, _RESULT = tool_round(1)
+_LOOP = [QUESTION, _TURN, _RESULT]
 
 
 @dataclass(frozen=True)
@@ -90,35 +80,29 @@ class _Prober:
                     return False
         return True
 
-    def calls(self, traits: Traits, dialect: Dialect | None) -> Findings:
+    def calls(self, traits: Traits, chosen: Dialect | None) -> Traits:
         """The way to pass calls under which the template writes them in a known dialect."""
-        turn, result = tool_round(1)
         written = False
         for as_text, null, ids in product((False, True), (False, True), _ID_FORMS):
             tried = replace(traits, arguments_as_text=as_text, null_beside_calls=null, ids=ids)
-            if not self.shows(tried, [QUESTION, turn, result], TOOL):
+            if not self.shows(tried, _LOOP, TOOL):
                 continue
             written = True
-            text = self.render(tried, [QUESTION, turn, result], TOOL)
-            turn_text = text.partition(QUESTION.text)[2].partition(result.text)[0]
-            if detected := detect(turn_text, turn.calls[0], self.template.source):
+            text = self.render(tried, _LOOP, TOOL)
+            turn_text = text.partition(QUESTION.text)[2].partition(_RESULT.text)[0]
+            if detected := detect(turn_text, _TURN.calls[0], self.template.source):
                 # Kimi numbers the call itself, and takes the id in the result for that number.
                 if f"functions.{TOOL.name}:0" in turn_text:
                     tried = replace(tried, ids="numbered")
-                return Findings(self.tools(tried), dialect or detected)
-        return self.calls_as_text(traits, dialect, is_unreadable=written)
+                return replace(self.tools(tried), dialect=chosen or detected)
+        return self.calls_as_text(traits, chosen, written)
 
-    def calls_as_text(
-        self, traits: Traits, chosen: Dialect | None, is_unreadable: bool
-    ) -> Findings:
-        """For a template that writes no calls, or with `is_unreadable` none that can be read."""
+    def calls_as_text(self, traits: Traits, chosen: Dialect | None, written: bool) -> Traits:
+        """For a template that writes no calls, or if they are `written`, none that can be read."""
         source = self.template.source
         plain = replace(traits, writes_calls=False, lists_tools=False, writes_results=False)
-        if is_unreadable:
-            return Findings(plain, chosen or FALLBACK, None if chosen else UNREADABLE)
-        told = self.instructions(traits)
-        if not told:
-            return Findings(plain, chosen or FALLBACK)
+        if written or not (told := self.instructions(traits)):
+            return replace(plain, dialect=chosen or FALLBACK, is_unreadable=written and not chosen)
         dialect = (
             chosen
             or detect_by_instructions(told, source)
@@ -126,10 +110,10 @@ class _Prober:
             or detect_by_tokens(self.tokenizer.special_tokens, source)
         )
         if dialect is None and _SYNTAX_TALK.search(told):
-            return Findings(plain, FALLBACK, UNREADABLE)
+            return replace(plain, is_unreadable=True)
         own = replace(traits, writes_calls=False, lacks_syntax=dialect is None)
-        own = replace(own, writes_results=self.shows(own, [QUESTION, *tool_round(1)], TOOL))
-        return Findings(own, dialect or FALLBACK)
+        writes_results = self.shows(own, _LOOP, TOOL)
+        return replace(own, dialect=dialect or FALLBACK, writes_results=writes_results)
 
     def instructions(self, traits: Traits) -> str:
         """The lines that a tool adds to a prompt; empty unless they describe that tool."""
@@ -149,64 +133,48 @@ class _Prober:
 
     def tools(self, traits: Traits) -> Traits:
         """The finer points of a template that writes calls."""
-        turn, result = tool_round(1)
-        talking = [QUESTION, Message("assistant", "ProbeAside", turn.reasoning, turn.calls), result]
-        text = self.attempt(traits, talking, TOOL)
+        talking = Message("assistant", "ProbeAside", _TURN.reasoning, _TURN.calls)
+        text = self.attempt(traits, [QUESTION, talking, _RESULT], TOOL)
         return replace(
             traits,
             lists_tools=bool(self.instructions(traits)),
             parallel_calls=self.shows(traits, [QUESTION, *tool_round(1, 2)], TOOL),
             text_beside_calls=bool(text),
-            text_after_results=talking[1].text in text.partition(result.text)[2],
+            text_after_results=talking.text in text.partition(_RESULT.text)[2],
             # Mistral Nemo's loses the system text as soon as a call is made.
-            leading_system=self.shows(traits, [SYSTEM, QUESTION, turn, result], TOOL),
+            leading_system=self.shows(traits, [SYSTEM, *_LOOP], TOOL),
         )
 
-    def takes_reasoning_as_block(self, traits: Traits, dialect: Dialect) -> bool:
-        loop = [QUESTION, *tool_round(1)]
-        closed = loop[1].reasoning + dialect.think_close
-        return (
-            bool(dialect.thinking)
-            and loop[1].reasoning not in self.attempt(traits, loop, TOOL)
-            and closed in self.attempt(replace(traits, reasoning_as_block=True), loop, TOOL)
-        )
-
-    def thinking_in_text(self, traits: Traits, dialect: Dialect) -> Thinking | None:
-        """The markers, if only a turn's text can put its reasoning where the model wrote it."""
-        loop, thinking = [QUESTION, *tool_round(1)], dialect.thinking
-        if not thinking or thinking.close not in self.template.source:
-            return None
-        if loop[1].reasoning in self.attempt(traits, loop, TOOL):
-            return None
-        text = self.attempt(replace(traits, reasoning_in_text=thinking), loop, TOOL)
+    def reasoning(self, traits: Traits) -> Traits:
+        """Where else a turn's reasoning can go, if the template does not show its field."""
+        thinking, thought = traits.dialect.thinking, _TURN.reasoning
+        if not thinking or thought in self.attempt(traits, _LOOP, TOOL):
+            return traits
+        in_block = self.attempt(replace(traits, reasoning_as_block=True), _LOOP, TOOL)
+        traits = replace(traits, reasoning_as_block=thought + thinking.close in in_block)
+        in_text = replace(traits, reasoning_in_text=thinking)
+        text = self.attempt(in_text, _LOOP, TOOL)
+        # The text must put it where the model wrote it.
         as_sampled = self.attempt(traits, [QUESTION], TOOL) + thinking.open
-        return thinking if text.startswith(as_sampled) and loop[1].reasoning in text else None
+        is_in_place = text.startswith(as_sampled) and thought in text
+        return in_text if is_in_place and thinking.close in self.template.source else traits
 
 
-def probe(template: Template, tokenizer: PromptTokenizer, dialect: Dialect | None) -> Findings:
+def probe(template: Template, tokenizer: PromptTokenizer, dialect: Dialect | None) -> Traits:
     """`dialect` overrides the one detected."""
     prober = _Prober(template, tokenizer)
-    found = prober.calls(prober.basics(), dialect)
-    traits, dialect = found.traits, found.dialect
-    loop = [QUESTION, *tool_round(1)]
+    traits = prober.calls(prober.basics(), dialect)
     traits = replace(
-        traits,
-        call_syntax=dialect.calls,
-        reasoning_as_block=prober.takes_reasoning_as_block(traits, dialect),
-        reasoning_in_text=prober.thinking_in_text(traits, dialect),
+        prober.reasoning(traits),
         user_after_user=traits.writes_calls and prober.shows(traits, [QUESTION, FOLLOW_UP]),
-        user_after_result=prober.shows(traits, [*loop, FOLLOW_UP], TOOL),
+        user_after_result=prober.shows(traits, [*_LOOP, FOLLOW_UP], TOOL),
         # A template that counts alternating roles may stumble only over what comes after it.
         late_system=all(
             prober.shows(traits, [*before, _LATE_SYSTEM, *after], TOOL)
-            for before, after in product((loop, loop[:1]), ([], [ANSWER, FOLLOW_UP]))
+            for before, after in product((_LOOP, [QUESTION]), ([], [ANSWER, FOLLOW_UP]))
         ),
     )
-    _check(prober, traits, [SYSTEM, *loop, ANSWER, FOLLOW_UP])
-    return replace(found, traits=traits)
-
-
-def _check(prober: _Prober, traits: Traits, conversation: list[Message]) -> None:
+    conversation = [SYSTEM, *_LOOP, ANSWER, FOLLOW_UP]
     try:
         text = prober.render(traits, conversation, TOOL)
     except TemplateRefusalError as error:
@@ -214,3 +182,4 @@ def _check(prober: _Prober, traits: Traits, conversation: list[Message]) -> None
     for message in conversation:
         if message.text not in text:
             raise StartupError(f"the chat template leaves out {message.role} messages")
+    return traits

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from strata.dialects import FALLBACK
-from strata.dialects.dialect import Calls, Thinking
+from strata.dialects import FALLBACK, Dialect
+from strata.dialects.dialect import Thinking
 from strata.dialects.schema import kinds, listed, mapping
 from strata.dialects.spelling import example_call, spell_calls
 from strata.request import Message, Tool, ToolCall
@@ -26,6 +26,9 @@ _TOOL_LIST = "# Tools\n\nYou can call these tools:\n<tools>\n{}\n</tools>"
 class Traits:
     """What a template can do. `probing` finds each by trying it."""
 
+    dialect: Dialect = FALLBACK
+    # It writes or describes calls in a syntax that no dialect has.
+    is_unreadable: bool = False
     leading_system: bool = True
     late_system: bool = True
     user_after_user: bool = True
@@ -35,9 +38,8 @@ class Traits:
     tools_variable: str = "tools"
     # The template's list leaves the model with no way to know how to write a call.
     lacks_syntax: bool = False
-    # Without this, calls are written into the text, in `call_syntax`.
+    # Without this, calls are written into the text, in the dialect's syntax.
     writes_calls: bool = True
-    call_syntax: Calls = FALLBACK.calls
     # Without this, results are written into a user message.
     writes_results: bool = True
     parallel_calls: bool = True
@@ -99,7 +101,7 @@ class Shaper:
         return self._tokenizer.escape_json(parse_arguments(call.arguments))
 
     def _syntax_note(self) -> str:
-        return f"To call a tool, write:\n{example_call(self.traits.call_syntax)}"
+        return f"To call a tool, write:\n{example_call(self.traits.dialect.calls)}"
 
     def _as_text(self, message: Message) -> Message:
         if message.role == "tool" and not self.traits.writes_results:
@@ -107,7 +109,7 @@ class Shaper:
         if not message.calls:
             return message
         calls = [(call.name, self._arguments(call)) for call in message.calls]
-        lines = [message.text.strip(), spell_calls(self.traits.call_syntax, calls)]
+        lines = [message.text.strip(), spell_calls(self.traits.dialect.calls, calls)]
         return replace(message, text="\n".join(filter(None, lines)), calls=())
 
     def _joined(self, messages: list[Message]) -> list[Message]:

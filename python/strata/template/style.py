@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from strata.request import Conversation, Message
+from strata.template.escaping import PromptTokenizer
 from strata.template.probing import ANSWER, HISTORY
 
 # Where a template has a switch for old reasoning, keeping it saves prefilling the history again.
@@ -21,6 +22,9 @@ _KEEP_REASONING = {
 }
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 _RESERVED = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+
+# Takes messages and whether to add the generation prompt.
+Render = Callable[[Sequence[Message], bool], str]
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,8 @@ def options_of(conversation: Conversation) -> dict[str, Any]:
 
 
 def probe_style(
-    options: dict[str, Any], render: Callable[[Sequence[Message], bool], str], thinks: bool
+    options: dict[str, Any], render: Render, thinks: bool, tokenizer: PromptTokenizer
 ) -> Style:
-    """`render` takes messages and whether to add the generation prompt."""
     history = HISTORY if thinks else [replace(message, reasoning="") for message in HISTORY]
     asked, looping, next_turn = history[:2], history[:4], history[:6]
     later = render(next_turn, True)
@@ -57,14 +60,15 @@ def probe_style(
     )
     return Style(
         options,
-        key=blake2b(render(HISTORY, False).encode(), digest_size=16).digest(),
+        # Placeholders differ from one process to the next.
+        key=blake2b(tokenizer.plain(render(HISTORY, False)).encode(), digest_size=16).digest(),
         thinks=thinks,
         rewrites_history=not keeps,
         openings=tuple(_opening(render, messages) for messages in (asked, looping)),
     )
 
 
-def _opening(render: Callable[[Sequence[Message], bool], str], messages: list[Message]) -> str:
+def _opening(render: Render, messages: list[Message]) -> str:
     prompt, closed = render(messages, True), render(messages, False)
     if prompt == closed:
         return prompt.rpartition(messages[-1].text)[2]
