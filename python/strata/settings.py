@@ -13,6 +13,10 @@ MIB = 1024 * 1024
 HEAD_TOKENS = 3
 # Where converted models go, within the cache folder.
 MODELS_FOLDER = "models"
+# In the order of llama.cpp's numbers.
+POOLINGS = ("none", "mean", "cls", "last", "rank")
+# A chat model is any that writes text, also one with no chat template.
+Kind = Literal["chat", "embedding", "reranking"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,10 @@
-import subprocess
-import sys
-
 import gguf
 import numpy as np
 import pytest
 
 from strata.errors import StartupError
 from strata.llama import load_vocabulary
-from strata.system.header import Purpose, purpose_of
+from strata.llama.files import Purpose, purpose_of
 from tests.models.bert import CONFIG, ids_of, tiny_bert
 from tests.support.assets import scripted
 from tests.support.server import serve
@@ -56,11 +53,6 @@ def test_a_header_that_is_cut_short_anywhere_is_a_clear_error(tmp_path):
         path.write_bytes(whole[:size])
         with pytest.raises(StartupError, match="its header is damaged"):
             purpose_of(path)
-
-
-def test_the_header_is_read_without_llama_cpp():
-    code = "import sys, strata.system.header; sys.exit('llama_cpp' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_route_of_the_wrong_kind_says_what_the_model_is(embedder, reranker):

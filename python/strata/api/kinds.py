@@ -16,7 +16,7 @@ from strata.api import (
 )
 from strata.api.access import Connection
 from strata.errors import InvalidRequestError
-from strata.system.header import Kind
+from strata.settings import Kind
 
 _ROUTES: dict[Kind, list[ControllerRouterHandler]] = {
     "chat": [

@@ -9,7 +9,7 @@ from strata.api.respond import Http
 from strata.api.writer import Json
 from strata.monitor import Monitor
 from strata.monitor.stats import CacheUsage, EngineStats
-from strata.system.header import Kind
+from strata.settings import Kind
 
 Status = Literal["unloaded", "loading", "loaded", "sleeping"]
 

@@ -17,12 +17,11 @@ from strata.cli.preset import FOR_ALL, Line, read_preset
 from strata.cli.preset_options import LOAD_AT_START, NAMING, TAGS, by_option, options_from
 from strata.engine.setup.fit.choice import AMPLE_TOKENS
 from strata.errors import StartupError
-from strata.llama.files import PART, size_of
+from strata.llama.files import PART, purpose_of, size_of
 from strata.models import hub, names
 from strata.models.find import REPOSITORY
 from strata.router.messages import Catalog, CommandLine, Entry
 from strata.settings import Routing
-from strata.system.header import purpose_of
 from strata.system.stamps import stamp_of
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,7 @@ from click import Choice, IntRange
 from strata.cli import values
 from strata.cli.keys import keys_in_files
 from strata.cli.values import FILE, Count, Real, Switch, listed
-from strata.settings import Routing, Settings
-from strata.system.header import POOLINGS
+from strata.settings import POOLINGS, Routing, Settings
 
 DEFAULTS = {
     f.name: f.default for f in (*fields(Settings), *fields(Routing)) if f.default is not MISSING

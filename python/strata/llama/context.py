@@ -16,8 +16,7 @@ from strata.llama.batch import Batch, Hidden, ImageSpan, Span
 from strata.llama.binding import freer, keeping_the_gil, pointer_to
 from strata.llama.log import Transcript
 from strata.llama.weights import Weights
-from strata.settings import Rope
-from strata.system.header import POOLINGS
+from strata.settings import POOLINGS, Rope
 from strata.tokens import Logits
 
 MAX_SEQUENCES = 256

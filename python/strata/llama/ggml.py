@@ -1,7 +1,7 @@
 """The calls of ggml that llama-cpp-python does not bind."""
 
 import sys
-from ctypes import POINTER, Structure, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from llama_cpp import llama_cpp
@@ -88,6 +88,8 @@ free_header = _bind(_base, "gguf_free", None, c_void_p)
 find_key = _bind(_base, "gguf_find_key", c_int64, c_void_p, c_char_p)
 key_type = _bind(_base, "gguf_get_kv_type", c_int, c_void_p, c_int64)
 string_value = _bind(_base, "gguf_get_val_str", c_char_p, c_void_p, c_int64)
+number_value = _bind(_base, "gguf_get_val_u32", c_uint, c_void_p, c_int64)
+bool_value = _bind(_base, "gguf_get_val_bool", c_bool, c_void_p, c_int64)
 array_length = _bind(_base, "gguf_get_arr_n", c_size_t, c_void_p, c_int64)
 tensor_count = _bind(_base, "gguf_get_n_tensors", c_int64, c_void_p)
 tensor_name = _bind(_base, "gguf_get_tensor_name", c_char_p, c_void_p, c_int64)

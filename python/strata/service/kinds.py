@@ -1,11 +1,11 @@
 """The service that fits a model."""
 
+from strata.llama.files import purpose_of
 from strata.monitor import Monitor
 from strata.service.pooling import PoolingService
 from strata.service.service import Service, SharedCache
 from strata.settings import Settings
 from strata.store.folders import FolderLock
-from strata.system.header import purpose_of
 
 AnyService = Service | PoolingService
 

@@ -15,14 +15,13 @@ from strata.errors import EngineError, InvalidRequestError, StartupError
 from strata.events import Finished, Report, Timings
 from strata.llama import Model
 from strata.llama.batch import Hidden
-from strata.llama.files import tensor_sizes
+from strata.llama.files import CLASSIFIER, SECOND_IDS_KEY, Purpose, tensor_sizes
 from strata.llama.usage import usage_by_device
 from strata.monitor import Monitor
 from strata.request import Omission, Scope, new_turn_id
 from strata.service.pairs import PairFormat
 from strata.service.preparer import Preparer
 from strata.settings import Settings
-from strata.system.header import CLASSIFIER, SECOND_IDS_KEY, Purpose
 from strata.system.pacing import pace
 from strata.tokens import Tokens
 

@@ -26,10 +26,9 @@ from strata.service.preparer import Preparer
 from strata.service.read_ahead import ReadAhead
 from strata.service.recorder import Prepared, Recorder
 from strata.service.stream import EventStream
-from strata.settings import Settings
+from strata.settings import Kind, Settings
 from strata.store import Budgets, RecordStore
 from strata.store.folders import FolderLock
-from strata.system.header import Kind
 from strata.template import load_format
 from strata.tokens import Tokens
 

@@ -1,4 +1,4 @@
-"""The machine: its cores and memory, signals, the listening socket, back ends, and GGUF headers.
+"""The machine: its cores and memory, signals, the listening socket and back ends.
 
 Thread: any.
 May import: only the shared types.

@@ -15,12 +15,12 @@ from strata.engine.setup.summary import advice, device_summary
 from strata.engine.state.memory import SEGMENT_TOKENS, Memory
 from strata.errors import StartupError
 from strata.llama import Model
+from strata.llama.files import Purpose, purpose_of
 from strata.monitor import Monitor
 from strata.request import Scope
 from strata.service.pooling import PoolingRequest, PoolingService
 from strata.settings import Settings
 from strata.store import Layout
-from strata.system.header import Purpose, purpose_of
 from strata.template import load_format
 
 log = logging.getLogger(__name__)

@@ -12,9 +12,9 @@ import gguf
 from gguf import PoolingType
 from msgspec import Struct
 
+from strata.llama.files import SECOND_IDS_KEY
 from strata.models.convert.config import Bert, CannotConvertError, read_json, write_dimensions
 from strata.models.convert.tokenizer import SPACE_MARK, UNKNOWN_PIPELINE, TokenizerFile
-from strata.system.header import SECOND_IDS_KEY
 
 # By sentence-transformers' older switches, and by its `pooling_mode`.
 _POOLINGS = {
