@@ -189,18 +189,14 @@ def _sound_rows(connection: sqlite3.Connection, table: str) -> Iterator[sqlite3.
             connection.executemany(f"DELETE FROM {table} WHERE rowid = ?", damaged)
 
 
-class RowCounts(NamedTuple):
-    records: int
-    documents: int
+def count_rows(path: Path) -> list[int]:
+    """Records and documents. Raises sqlite3.Error, or StartupError for a newer version.
 
-
-def count_rows(path: Path) -> RowCounts:
-    """Works beside a running server. Raises sqlite3.Error, or StartupError for a newer version."""
+    It works beside a running server.
+    """
     with closing(_connect(path, "mode=rw")) as connection:
-        if _version(connection, path) == 0:
-            return RowCounts(0, 0)
         query = "SELECT (SELECT count(*) FROM records), (SELECT count(*) FROM documents)"
-        return RowCounts(*connection.execute(query).fetchone())
+        return list(connection.execute(query).fetchone()) if _version(connection, path) else [0, 0]
 
 
 def _connect(path: Path, options: str) -> sqlite3.Connection:

@@ -7,15 +7,22 @@ item must make room. The files of models that are not loaded are deleted here.
 import math
 import threading
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from strata.monitor.stats import CacheUsage
 from strata.settings import MIB
 from strata.store.folders import STATE_FOLDER, FolderLock, make_private_folder
-from strata.store.state.listing import ListedFile, by_last_use, delete, list_files, remove_if_empty
+from strata.store.state.listing import (
+    ListedFile,
+    by_last_use,
+    delete,
+    list_files,
+    list_folders,
+    remove_if_empty,
+)
 
 RAM, DISK = TIERS = 0, 1
 
@@ -34,8 +41,6 @@ class _Store:
     ram_offer_bytes: int
     folder: Path | None = None
     holdings: tuple[Holding, ...] = (Holding(), Holding())
-    # Files in its folder that it cannot use.
-    set_aside: list[ListedFile] = field(default_factory=list)
     # Another model needs some of its room.
     is_due: bool = False
     has_left: bool = False
@@ -58,6 +63,7 @@ class Budgets:
         self._changed = threading.Condition()
         self._stores: dict[str, _Store] = {}
         self._lock: FolderLock | None = None
+        # The files of models that are not loaded, and those that a store has set aside.
         self._unused: set[ListedFile] = set()
         self._unused_bytes = 0
         # Made only once the disk is full, since it takes every file's header.
@@ -75,7 +81,7 @@ class Budgets:
                 raise BlockingIOError
             self.renew()
             self._stores[model].folder = folder
-            self.recount()
+            self._count(file for file in self._unused if file.path.parent != folder)
 
     def renew(self) -> None:
         """Make the folder and lock it, again if the user has deleted it."""
@@ -85,9 +91,9 @@ class Budgets:
             self._lock = self._lock or FolderLock(self._root)
             self._lock.renew()
 
-    def set_aside(self, model: str, file: ListedFile) -> None:
+    def set_aside(self, file: ListedFile) -> None:
+        """A file in a store's folder that the store cannot use."""
         with self._changed:
-            self._stores[model].set_aside.append(file)
             self._unused.add(file)
             self._unused_bytes, self._queue = self._unused_bytes + file.size_bytes, None
 
@@ -134,15 +140,17 @@ class Budgets:
         """List the files that no store uses."""
         with self._changed:
             claimed = {store.folder for store in self._stores.values()}
-            files = list_files(self._root) if self._disk_bytes else ()
-            self._unused = {file for file in files if file.path.parent not in claimed}
-            for store in self._stores.values():
-                self._unused.update(file for file in store.set_aside if file.path.exists())
-            self._unused_bytes, self._queue = sum(file.size_bytes for file in self._unused), None
+            folders = set(list_folders(self._root.parent) if self._disk_bytes else ()) - claimed
+            aside = (f for f in self._unused if f.path.parent in claimed and f.path.exists())
+            self._count([*aside, *list_files(*folders)])
 
     def close(self) -> None:
         if self._lock:
             self._lock.release()
+
+    def _count(self, unused: Iterable[ListedFile]) -> None:
+        self._unused, self._queue = set(unused), None
+        self._unused_bytes = sum(file.size_bytes for file in self._unused)
 
     def _budget(self, tier: int) -> int:
         if tier == DISK:

@@ -24,17 +24,17 @@ class StateFolder:
     def __init__(
         self, layout: Layout, fingerprint: bytes, settings: Settings, budgets: Budgets
     ) -> None:
-        self._model, self._budgets = settings.alias, budgets
+        self._budgets = budgets
         self._names = [settings.model.name, *filter(None, [settings.alias])]
         self.fingerprint = xxh3_128_digest(fingerprint + os.fsencode(settings.twin_name))
         self.path = settings.cache_dir / STATE_FOLDER / f"{self.fingerprint.hex()}-{layout.value}"
-        budgets.claim(self._model, self.path)
+        budgets.claim(settings.alias, self.path)
         self._has_unread_files = False
 
     def read_headers(self) -> dict[ListedFile, Header]:
         """The sound files, oldest first. Damaged ones are deleted."""
         headers = {}
-        for file in sorted(list_files(self.path.parent, self.path.name)):
+        for file in sorted(list_files(self.path)):
             try:
                 headers[file] = state_file.read_header(file.path, self.fingerprint)
             except DamagedFileError as error:
@@ -43,13 +43,13 @@ class StateFolder:
             except OSError as error:
                 log.warning("left the state file %s for the next start: %s", file.path.name, error)
                 self._has_unread_files = True
-                self._budgets.set_aside(self._model, file)
+                self._budgets.set_aside(file)
         return headers
 
     def reject(self, file: ListedFile) -> None:
         """It has no place in the trie, unless it rests on a file that could not be read."""
         if self._has_unread_files:
-            self._budgets.set_aside(self._model, file)
+            self._budgets.set_aside(file)
         else:
             delete(file.path)
 

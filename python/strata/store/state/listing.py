@@ -7,10 +7,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
-from strata.store.folders import open_private
+from strata.store.folders import STATE_FOLDER, open_private
 from strata.store.state.file import DamagedFileError, Header, read_header
 from strata.tokens import Tokens
 
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 
 # The user chooses the cache folder, so nothing is counted or deleted that Strata did not name.
 _OWN_FOLDER = re.compile(r"[0-9a-f]{32}-[a-z]+")
-_OWN_FILE = re.compile(rf"{_OWN_FOLDER.pattern}/[0-9a-f]{{32}}\.[a-z]+")
+_OWN_FILE = re.compile(r"[0-9a-f]{32}\.[a-z]+")
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -27,18 +28,24 @@ class ListedFile:
     path: Path
     size_bytes: int
 
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        status = path.stat()
+        return cls(status.st_mtime_ns, path, status.st_size)
 
-def list_files(root: Path, folder: str = "*") -> Iterator[ListedFile]:
-    """The files in every fingerprint's folder. One that vanishes meanwhile is left out."""
-    for path in root.glob(f"{folder}/*"):
-        if _OWN_FILE.fullmatch(f"{path.parent.name}/{path.name}"):
+
+def list_folders(cache_dir: Path) -> list[Path]:
+    """There is one for each fingerprint."""
+    paths = (cache_dir / STATE_FOLDER).glob("*")
+    return [path for path in paths if _OWN_FOLDER.fullmatch(path.name)]
+
+
+def list_files(*folders: Path) -> Iterator[ListedFile]:
+    """One that vanishes meanwhile is left out."""
+    for path in (path for folder in folders for path in folder.glob("*")):
+        if _OWN_FILE.fullmatch(path.name):
             with contextlib.suppress(OSError):
-                status = path.stat()
-                yield ListedFile(status.st_mtime_ns, path, status.st_size)
-
-
-def list_folders(root: Path) -> list[Path]:
-    return [path for path in root.glob("*") if _OWN_FOLDER.fullmatch(path.name)]
+                yield ListedFile.of(path)
 
 
 def names_of(folder: Path) -> list[str]:

@@ -20,11 +20,10 @@ from strata._core import Budget
 from strata.errors import EngineError
 from strata.monitor.stats import StoreStats
 from strata.settings import Settings
-from strata.store.folders import STATE_FOLDER
 from strata.store.state.blobs import Blobs
 from strata.store.state.budgets import Budgets
 from strata.store.state.folder import StateFolder
-from strata.store.state.listing import delete_scope, list_files
+from strata.store.state.listing import delete_scope, list_files, list_folders
 from strata.store.state.ram_limit import RamLimit
 from strata.store.state.restore import Restore
 from strata.store.state.types import Blob, Body, CheckpointKind, Layout, Match
@@ -63,7 +62,7 @@ class StateStore:
         self._index = self._blobs.index
         self._writer = Writer(self._blobs, self._lock, self._publish)
         self._reader = ThreadPoolExecutor(1, "strata-fetch")
-        self._root = settings.cache_dir / STATE_FOLDER if settings.cache_disk_mib else None
+        self._cache_dir = settings.cache_dir if settings.cache_disk_mib else None
         self._stretch_tokens = max(STRETCH_TOKENS, settings.checkpoint_every or 0)
         self._ram_limit = RamLimit(self._blobs, self._writer, settings)
         self.piece_bytes = self._ram_limit.piece_bytes
@@ -179,10 +178,10 @@ class StateStore:
 
     def purge(self, scope: bytes, is_kept: Callable[[Tokens], bool]) -> None:
         """The same for the files that are not in use here, of any model. Raises OSError."""
-        if self._root is None:
+        if self._cache_dir is None:
             return
         self.wait_written()
-        files = list(list_files(self._root))
+        files = list(list_files(*list_folders(self._cache_dir)))
         with self._lock:
             entries, writing = self._blobs.entries.items(), self._writer.writing
             used = {each.name.hex() for item, each in entries if each.has_file or item == writing}
