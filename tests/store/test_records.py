@@ -303,3 +303,15 @@ def test_a_scrub_that_a_full_disk_missed_follows_once_there_is_room(open_records
         store.scrub()
         assert files_hold(database, b"<secret>")
     wait_for(lambda: not files_hold(database, b"<secret>"), "the scrub")
+
+
+def test_a_scrub_that_failed_is_tried_again(open_records, database, monkeypatch):
+    monkeypatch.setattr(records_module, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr("strata.store.records.journal.SCRUB_PAUSE_SECONDS", 0)
+    store = open_records()
+    store.put_document(SCOPE, "name", b"<secret>")
+    store.delete_document(SCOPE, "name")
+    with no_room():
+        store.scrub()
+        assert files_hold(database, b"<secret>")
+    wait_for(lambda: not files_hold(database, b"<secret>"), "the scrub", 20)

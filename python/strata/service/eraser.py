@@ -107,7 +107,7 @@ class Eraser:
         return partial(self._records.has_path, scope, without=id)
 
     def _erase_unused_tools(self, scope: bytes, key: str) -> None:
-        turns = (Frontier.of(r).turn for r in self._records.newest_first(scope) if r.payload)
         is_stored = self._records.document(scope, document_name(key)) is not None
-        if is_stored and all(turn.tools_key != key for turn in turns):
+        # The key is a digest that no model sees, so only a turn with these tools has it.
+        if is_stored and not self._records.any_payload_has(scope, key.encode()):
             self._records.delete_document(scope, document_name(key))

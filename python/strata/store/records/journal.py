@@ -2,6 +2,7 @@
 
 import logging
 import sqlite3
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from strata.store.folders import DATABASE_FILE, FolderLock
 from strata.store.records.database import Database, DocumentRow, Key, RecordRow
 
 log = logging.getLogger(__name__)
+
+# Even a scrub that fails holds up every reply that ends meanwhile.
+SCRUB_PAUSE_SECONDS = 30.0
 
 
 class Journal:
@@ -31,10 +35,11 @@ class Journal:
         self._changed: dict[Key, bool] = {}
         self._is_failing = False
         self.needs_scrub = False
+        self.scrub_again_at = 0.0
 
     @property
     def is_behind(self) -> bool:
-        return bool(self._changed)
+        return bool(self._changed) or self.needs_scrub
 
     def rows(self) -> Iterator[RecordRow | DocumentRow]:
         """Open the database, and give what it holds."""
@@ -70,6 +75,7 @@ class Journal:
                 self.needs_scrub = False
             except sqlite3.Error as error:
                 log.warning("cannot yet clear deleted records out of %s: %s", self._path, error)
+                self.scrub_again_at = time.monotonic() + SCRUB_PAUSE_SECONDS
 
     def close(self) -> None:
         self.flush()

@@ -3,6 +3,7 @@
 import json
 import logging
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -94,10 +95,12 @@ class RecordStore:
         with self._lock:
             return self._index.tokens(id, start)
 
-    def newest_first(self, scope: bytes) -> list[Record]:
+    def any_payload_has(self, scope: bytes, data: bytes) -> bool:
+        """It looks at the newest first, and stops at the first that has."""
         with self._lock:
             ids = self._index.ids()
-        return [record for id in reversed(ids) if (record := self.named(scope, id))]
+        records = (self.named(scope, id) for id in reversed(ids))
+        return any(data in record.payload for record in records if record)
 
     def children(self, id: str) -> int:
         with self._lock:
@@ -155,6 +158,7 @@ class RecordStore:
             if self._journal:
                 self._journal.needs_scrub = True
                 self._journal.scrub()
+                self._retry_if_behind()
 
     def close(self) -> None:
         with self._writing, self._lock:
@@ -171,16 +175,19 @@ class RecordStore:
             yield
             if self._journal:
                 self._journal.flush()
-            if self._journal and self._journal.is_behind and not self._retry:
-                self._retry = threading.Timer(RETRY_SECONDS, self._try_again)
-                self._retry.daemon = True
-                self._retry.start()
+                self._retry_if_behind()
+
+    def _retry_if_behind(self) -> None:
+        if self._journal and self._journal.is_behind and not self._retry:
+            self._retry = threading.Timer(RETRY_SECONDS, self._try_again)
+            self._retry.daemon = True
+            self._retry.start()
 
     def _try_again(self) -> None:
         with self._changing():
             self._retry = None
         with self._writing:
-            if self._journal:
+            if self._journal and time.monotonic() >= self._journal.scrub_again_at:
                 self._journal.scrub()
 
     def _load(self, journal: Journal) -> None:
