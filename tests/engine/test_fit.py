@@ -2,10 +2,11 @@
 
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from strata.engine.setup.fit import apply, fitted, measure
+from strata.engine.setup.fit import apply, fitted, measure, room
 from strata.engine.setup.fit.choice import FreeMemory, Requested, Shortage, fit
 from strata.engine.setup.fit.shape import Layer, NeededMemory, Shape
 from strata.engine.setup.sizing import sized
@@ -248,6 +249,34 @@ def test_where_nothing_fits_it_says_what_is_needed_and_what_is_free(placed, ram_
 def test_a_context_that_overfills_a_gpu_gets_the_one_that_fits(placed, caplog):
     placed("dense", card(24), n_gpu_layers=99, ctx_size=1_000_000)
     assert f"-c {placed('dense', card(24)).ctx_size} fits" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("ram_gib", "state_gib", "is_spare", "fits", "gives_up"),
+    [
+        (62, 10, True, True, False),
+        (30, 12, True, True, True),
+        (30, 12, False, False, False),
+        # With the state taken for granted, it would be paged both alone and beside the other.
+        (30, 16, False, False, False),
+        (18, 8, True, False, False),
+    ],
+)
+def test_saved_state_makes_way_for_a_model(
+    monkeypatch, ram_gib, state_gib, is_spare, fits, gives_up
+):
+    """The model wants 22 GiB. The other one takes 2, and leaves `ram_gib` to it and the state."""
+    held = SimpleNamespace(ram_bytes=state_gib * GIB)
+    budgets = SimpleNamespace(
+        usage=lambda: held,
+        spare_ram_bytes=lambda: held.ram_bytes * is_spare,
+        shrink_ram=lambda most_bytes: setattr(held, "ram_bytes", most_bytes),
+    )
+    monkeypatch.setattr(room, "shape_of", lambda *_: shape("dense"))
+    monkeypatch.setattr(machine, "free_bytes", lambda: ram_gib * GIB - held.ram_bytes)
+    settings = Settings(model=scripted(), device=("none",))
+    assert room.make_room(settings, {"CPU": 2 * GIB}, True, budgets) == fits
+    assert (0 < held.ram_bytes < state_gib * GIB) == gives_up
 
 
 @pytest.mark.parametrize("memory", [*MEMORIES, "experts"])

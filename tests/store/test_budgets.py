@@ -1,6 +1,7 @@
 """One budget of disk and one of RAM for all models, spent on what was used last."""
 
 from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 
 import pytest
 
@@ -97,6 +98,30 @@ def test_without_a_budget_of_ram_the_lowest_offer_holds(tmp_path, opened, layout
     assert models.budgets.usage().ram_budget_bytes == 3 * MIB
     second.store.close()
     assert models.budgets.usage().ram_budget_bytes == 8 * MIB
+
+
+def test_for_a_new_model_the_oldest_state_goes_to_the_disk(tmp_path, opened, layout):
+    models = Neighbours(tmp_path, layout, opened, 64, None)
+    engines = {name: models.load(name, offer_bytes=64 * MIB) for name in ("old", "new")}
+    chats = {name: [converse(engines[name], n, 5) for n in range(1, 12)] for name in engines}
+
+    def give_way(name):
+        while models.budgets.wait_until_due(name):
+            engines[name].store.give_way()
+
+    for name in engines:
+        Thread(target=give_way, args=(name,), daemon=True).start()
+    assert models.budgets.spare_ram_bytes() > 2 * MIB
+    models.budgets.shrink_ram(MIB)
+    usage = models.budgets.usage()
+    assert MIB / 2 < usage.ram_bytes <= MIB and usage.ram_budget_bytes == 64 * MIB
+    assert all(is_held(engines[name], chat) for name in engines for chat in chats[name])
+
+
+def test_a_budget_of_ram_that_was_given_is_not_spare(tmp_path, opened, layout):
+    models = Neighbours(tmp_path, layout, opened, 0, 64)
+    converse(models.load("one"), 1, 1)
+    assert models.budgets.usage().ram_bytes > models.budgets.spare_ram_bytes() == 0
 
 
 def test_two_presets_of_one_file_both_keep_their_state(tmp_path, opened, layout):

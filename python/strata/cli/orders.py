@@ -15,7 +15,7 @@ from strata.api.llama_server import props_of
 from strata.api.server import loaded_server
 from strata.cli.catalog import catalog_of, found
 from strata.cli.command import settings_from
-from strata.engine.setup.fit.room import fits_beside, unseen_bytes
+from strata.engine.setup.fit.room import make_room, unseen_bytes
 from strata.engine.setup.summary import gpu_advice
 from strata.monitor import Monitor
 from strata.router import shared
@@ -51,14 +51,16 @@ class Orders:
         self._card = entry.card
         own: dict[str, Any] = {"alias": entry.card.id, "offline": True, "cors": ()}
         self._settings = settings_from(**entry.options | own, is_routed=True)
+        address, key = self._greeting.address, self._greeting.key
+        self._objects = shared.connect(address, key, "records", "budgets", "monitors")
 
     def fits(self, others: list[Loaded]) -> bool:
         taken = sum((Counter(other.card.memory_bytes) for other in others), Counter[str]())
-        return fits_beside(self._beside(others), taken, self._card.kind == "chat")
+        writes_text = self._card.kind == "chat"
+        return make_room(self._beside(others), taken, writes_text, self._objects["budgets"])
 
     def load(self, others: list[Loaded]) -> Loaded:
-        greeting, card = self._greeting, self._card
-        objects = shared.connect(greeting.address, greeting.key, "records", "budgets", "monitors")
+        greeting, card, objects = self._greeting, self._card, self._objects
         relay = Relay(card.id, objects["monitors"])
         self._opened.callback(relay.send)
         listener = socket.socket(socket.AF_UNIX)

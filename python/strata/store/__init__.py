@@ -1,7 +1,7 @@
 """What Strata keeps between requests: model state, which can be recomputed, and records.
 
 Thread: any, under each store's lock; state files are written and read by two of its own.
-May import: the Rust core, and monitor.
+May import: the Rust core, monitor and system.
 """
 
 from strata._core import Record

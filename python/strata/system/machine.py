@@ -1,5 +1,6 @@
 """What this process can have of the machine's cores and memory."""
 
+import ctypes
 import math
 import os
 import subprocess
@@ -57,6 +58,12 @@ def free_bytes(root: Path = _ROOT) -> int:
             counts = dict(map(str.split, _read(group / "memory.stat").splitlines()))
             free = min(free, int(limit) - sum(int(counts.get(key, 0)) for key in used_keys))
     return max(free, 0)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what is freed in the middle of its heaps, where no other process can have it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def total_bytes() -> int:

@@ -1,5 +1,5 @@
 """Segments and checkpoints, in RAM and in files, under budgets.
 
 Thread: the engine's, and those that write and read files.
-May import: the Rust core and monitor, and never records.
+May import: the Rust core, monitor and system, and never records.
 """

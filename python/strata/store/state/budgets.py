@@ -25,6 +25,8 @@ from strata.store.state.listing import (
 )
 
 RAM, DISK = TIERS = 0, 1
+# Writing gigabytes of state to a slow disk takes a while.
+_SHRINK_SECONDS = 120
 
 
 class Holding(NamedTuple):
@@ -43,6 +45,7 @@ class _Store:
     holdings: tuple[Holding, ...] = (Holding(), Holding())
     # Another model needs some of its room.
     is_due: bool = False
+    is_giving_way: bool = False
     has_left: bool = False
 
 
@@ -60,6 +63,7 @@ class Budgets:
         self._root, self._forget = cache_dir / STATE_FOLDER, forget
         self._disk_bytes = disk_mib * MIB
         self._ram_bytes = None if ram_mib is None else ram_mib * MIB
+        self._shrunk_bytes: int | None = None
         self._changed = threading.Condition()
         self._stores: dict[str, _Store] = {}
         self._lock: FolderLock | None = None
@@ -110,10 +114,7 @@ class Budgets:
             self._stores[model].holdings = holdings
             if self._lock:
                 self._delete_unused()
-            for other, store in self._stores.items():
-                if other != model and self._holds_too_much(other):
-                    store.is_due = True
-                    self._changed.notify_all()
+            self._call_on(self._stores.keys() - {model})
             return [self._limit(model, tier) for tier in TIERS], self.usage()
 
     def wait_until_due(self, model: str) -> bool:
@@ -121,9 +122,26 @@ class Budgets:
         with self._changed:
             if (store := self._stores.get(model)) is None:
                 return False
+            store.is_giving_way = False
+            self._changed.notify_all()
             self._changed.wait_for(lambda: store.is_due or store.has_left)
-            store.is_due = False
+            store.is_due, store.is_giving_way = False, True
             return not store.has_left
+
+    def spare_ram_bytes(self) -> int:
+        """What the stores can give up for a new model. A budget that the user has set stays."""
+        return self.usage().ram_bytes if self._ram_bytes is None else 0
+
+    def shrink_ram(self, most_bytes: int) -> None:
+        """Have the stores keep no more than that, for now, and wait for them."""
+        with self._changed:
+            self._shrunk_bytes, stores = most_bytes, self._stores.values()
+            self._call_on(self._stores)
+            self._changed.wait_for(
+                lambda: not any(store.is_due or store.is_giving_way for store in stores),
+                _SHRINK_SECONDS,
+            )
+            self._shrunk_bytes = None
 
     def forget_elsewhere(self, model: str, scope: bytes, id: str) -> None:
         """Tell the other models that are loaded that this record is being deleted."""
@@ -157,6 +175,8 @@ class Budgets:
             return self._disk_bytes
         if self._ram_bytes is not None:
             return self._ram_bytes
+        if self._shrunk_bytes is not None:
+            return self._shrunk_bytes
         return min((store.ram_offer_bytes for store in self._stores.values()), default=0)
 
     def _total(self, tier: int) -> int:
@@ -171,9 +191,13 @@ class Budgets:
         others_stay = own.oldest_at <= self._oldest_at(tier)
         return self._budget(tier) - (self._total(tier) - own.size_bytes) * others_stay
 
-    def _holds_too_much(self, model: str) -> bool:
-        sizes = (holding.size_bytes for holding in self._stores[model].holdings)
-        return any(size > max(self._limit(model, tier), 0) for tier, size in enumerate(sizes))
+    def _call_on(self, models: Iterable[str]) -> None:
+        """Wake those that hold too much."""
+        for model in models:
+            sizes = (holding.size_bytes for holding in self._stores[model].holdings)
+            if any(size > max(self._limit(model, tier), 0) for tier, size in enumerate(sizes)):
+                self._stores[model].is_due = True
+                self._changed.notify_all()
 
     def _delete_unused(self) -> None:
         while self._total(DISK) > self._disk_bytes and self._unused:

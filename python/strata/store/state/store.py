@@ -28,6 +28,7 @@ from strata.store.state.ram_limit import RamLimit
 from strata.store.state.restore import Restore
 from strata.store.state.types import Blob, Body, CheckpointKind, Layout, Match
 from strata.store.state.writer import Writer
+from strata.system import machine
 from strata.tokens import Logits, Tokens, packed
 
 log = logging.getLogger(__name__)
@@ -199,6 +200,7 @@ class StateStore:
             self._blobs.make_disk_room()
             self._ram_limit.make_room()
             self._publish()
+        machine.return_freed_memory()
 
     def pin(self, scope: bytes, tokens: Tokens) -> ExitStack[None]:
         """Until it is closed, the state that restores `tokens` is the last to be evicted."""
