@@ -110,9 +110,8 @@ def _tell_apart(entries: list[Entry]) -> None:
     for entry in entries:
         id, options = entry.card.id, entry.options
         for alias in entry.card.aliases:
-            if (
-                owner := owners.setdefault(alias, id)
-            ) != id and entry.card.source != "command_line":
+            owner = owners.setdefault(alias, id)
+            if owner != id and entry.card.source != "command_line":
                 log.warning("the name %r stays with %s, and is no alias of %s", alias, owner, id)
         if options:
             # As for a fingerprint, a link or a copy that keeps the time is the same file.

@@ -145,9 +145,7 @@ def describe(
         ids = {loosely(name): id for name, id in names} | {id: id for id in entries}
 
         def id_of(name: str) -> str:
-            id = (
-                name if name in entries else ids.get(loosely(name)) or identify(name, list(entries))
-            )
+            id = ids.get(name) or ids.get(loosely(name)) or identify(name, list(entries))
             if id not in entries:
                 raise click.ClickException(f"{remote.url} does not serve {name}, only: {listed}")
             return id

@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-from contextlib import ExitStack, closing
-from dataclasses import replace
+from contextlib import closing
 
 from strata.cli.doctor.output import conclude, show
 from strata.cli.doctor.tool_call import try_tool_call
 from strata.engine import fitted
-from strata.engine.setup.check import TAKE_BACK, check_drafts, check_restores
+from strata.engine.setup.check import check_drafts, check_restores
 from strata.engine.setup.projector import open_projector
 from strata.engine.setup.startup import open_memory
 from strata.engine.setup.summary import advice, device_summary
@@ -26,6 +25,7 @@ from strata.template import load_format
 log = logging.getLogger(__name__)
 
 _PART_TOKENS = 128
+_TAKE_BACK = "take back"
 # In the words of `--snapshots`.
 _LAYOUTS = {
     Layout.SEGMENTS: "layers",
@@ -87,13 +87,12 @@ def _show_placement(model: Model, memory: Memory, settings: Settings) -> None:
     show("draft head", f"up to {memory.head_tokens} tokens" if memory.head else "none")
     show("flash attention", memory.context.flash_attention)
     show("context", f"{model.context_tokens:,} tokens")
-    with ExitStack() as stack:
-        projector = open_projector(model.weights, settings, memory.context.options.computed_tokens)
-        if projector:
-            stack.callback(projector.close)
-        show("images", settings.mmproj.name if projector and settings.mmproj else "no projector")
-        for name, text in device_summary(model, memory, projector).items():
-            show(name, text)
+    projector = open_projector(model.weights, settings, memory.context.options.computed_tokens)
+    show("images", settings.mmproj.name if projector and settings.mmproj else "no projector")
+    for name, text in device_summary(model, memory, projector).items():
+        show(name, text)
+    if projector:
+        projector.close()
     for line in advice(model, settings):
         show("note", line)
 
@@ -104,19 +103,17 @@ def _check_state(model: Model, memory: Memory) -> list[str]:
     part_tokens = min(wanted, SEGMENT_TOKENS, model.context_tokens // 2 - 2)
     findings = check_restores(memory, model.vocabulary.size, part_tokens)
     if memory.draft_tokens:
-        trial = check_drafts(memory, model.vocabulary.size, part_tokens)
-        findings = replace(findings, trials=(*findings.trials, trial))
+        findings.errors[_TAKE_BACK] = check_drafts(memory, model.vocabulary.size, part_tokens)
 
     show("per token", f"{findings.token_bytes:,} bytes")
     size = findings.checkpoint_bytes
     show("per checkpoint", f"{size:,} bytes at {2 * part_tokens} tokens" if size else "none needed")
-    for trial in findings.trials:
-        verdict = "FAILED" if trial in findings.failures else "ok"
-        limit = f"{findings.tolerance:.2g} allowed"
-        show(trial.name, f"{verdict}: logits moved by {trial.error:.2g} ({limit})")
+    for name, error in findings.errors.items():
+        verdict = "FAILED" if name in findings.failures else "ok"
+        show(name, f"{verdict}: logits moved by {error:.2g} ({findings.tolerance:.2g} allowed)")
     if not findings.failures:
         return []
     remedy = "--prompt-cache 0" if memory.layout is Layout.WHOLE else "--snapshots whole"
-    if [trial.name for trial in findings.failures] == [TAKE_BACK]:
+    if findings.failures == [_TAKE_BACK]:
         remedy = "--spec-type none"
     return [f"restored state gives other logits; try {remedy}"]

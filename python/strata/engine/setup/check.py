@@ -16,20 +16,13 @@ from strata.tokens import Logits, Tokens
 # The same batches in the same cells give the same logits, and wrong state moves one by 0.04 or
 # more.
 TOLERANCE = 0.01
-TAKE_BACK = "take back"
 _TAIL_TOKENS = 4
 
 
 @dataclass(frozen=True)
-class Trial:
-    name: str
-    # The largest difference in any logit.
-    error: float
-
-
-@dataclass(frozen=True)
 class Findings:
-    trials: tuple[Trial, ...]
+    # By the name of each trial, the largest difference in any logit.
+    errors: dict[str, float]
     tolerance: float
     token_bytes: int
     checkpoint_bytes: int
@@ -37,17 +30,9 @@ class Findings:
     checkpoint_growth: int
 
     @property
-    def failures(self) -> list[Trial]:
+    def failures(self) -> list[str]:
         # Written so that a NaN fails.
-        return [trial for trial in self.trials if not trial.error <= self.tolerance]
-
-
-@dataclass(frozen=True)
-class _Saved:
-    """One part of the uninterrupted run, and the state after it."""
-
-    segment: Segment | None
-    checkpoint: Blob | None
+        return [name for name, error in self.errors.items() if not error <= self.tolerance]
 
 
 def check_restores(memory: Memory, vocabulary_size: int, part_tokens: int) -> Findings:
@@ -60,6 +45,8 @@ def check_restores(memory: Memory, vocabulary_size: int, part_tokens: int) -> Fi
     tokens = np.random.default_rng(0).integers(vocabulary_size, size=total, dtype=np.int32)
     first, second = part_tokens, 2 * part_tokens
     errors: dict[str, float] = {}
+    segments: list[Segment] = []
+    checkpoints: list[Blob | None] = []
 
     def compare(name: str, sequence: int, *ends: int) -> None:
         try:
@@ -69,24 +56,26 @@ def check_restores(memory: Memory, vocabulary_size: int, part_tokens: int) -> Fi
             errors[name] = math.inf
 
     with _emptied(memory):
-        saved = [
-            _evaluate_and_save(memory, tokens, *part) for part in ((0, first), (first, second))
-        ]
-        segments = [part.segment for part in saved if part.segment]
+        for start, end in ((0, first), (first, second)):
+            _evaluate(memory, 0, tokens, (start, end))
+            if memory.layout is not Layout.WHOLE:
+                segments.append(Segment(start, end, memory.cut(0, start, end)))
+            has_checkpoints = memory.layout is not Layout.SEGMENTS
+            checkpoints.append(memory.checkpoint(0, end) if has_checkpoints else None)
         expected = _evaluate(memory, 0, tokens, (second, total))
 
         memory.truncate(0, first if segments else 0)
-        memory.restore(0, (), saved[0].checkpoint)
+        memory.restore(0, (), checkpoints[0])
         compare("roll back", 0, first, second, total)
 
         memory.truncate(0, 0)
-        memory.restore(0, segments, saved[1].checkpoint)
+        memory.restore(0, segments, checkpoints[1])
         compare("restore", 0, second, total)
 
         if memory.can_fork and memory.sequences > 1:
             memory.fork(0, 1, second)
             memory.truncate(0, 0)
-            memory.restore(1, (), saved[1].checkpoint)
+            memory.restore(1, (), checkpoints[1])
             compare("fork", 1, second, total)
 
     tolerance = TOLERANCE
@@ -97,16 +86,15 @@ def check_restores(memory: Memory, vocabulary_size: int, part_tokens: int) -> Fi
             other = _evaluate(memory, 0, tokens, (0, first // 3, total - 1, total))
         tolerance = max(tolerance, 2 * float(np.abs(other - expected).max()))
 
-    sizes = [0 if part.checkpoint is None else len(part.checkpoint) for part in saved]
+    sizes = [0 if checkpoint is None else len(checkpoint) for checkpoint in checkpoints]
     growth = len(segments[1].blob) if segments else sizes[1] - sizes[0]
-    trials = tuple(Trial(name, error) for name, error in errors.items())
     return Findings(
-        trials, tolerance, growth // part_tokens, sizes[1], (sizes[1] - sizes[0]) // part_tokens
+        errors, tolerance, growth // part_tokens, sizes[1], (sizes[1] - sizes[0]) // part_tokens
     )
 
 
-def check_drafts(memory: Memory, vocabulary_size: int, part_tokens: int) -> Trial:
-    """Evaluate a draft that is half right, take the rest back, and go on.
+def check_drafts(memory: Memory, vocabulary_size: int, part_tokens: int) -> float:
+    """Evaluate a draft that is half right, take the rest back, and go on. Gives the error.
 
     |-- first --|- right -|- wrong -|
                           |- tail -|
@@ -117,7 +105,7 @@ def check_drafts(memory: Memory, vocabulary_size: int, part_tokens: int) -> Tria
     # One pass that llama.cpp can roll back, if any, and one that is too long for that.
     sizes = [rollback + 1] * bool(rollback) + [rollback + _TAIL_TOKENS]
     errors = [_take_back_error(memory, vocabulary_size, part_tokens, size) for size in sizes]
-    return Trial(TAKE_BACK, float(np.max(errors)))
+    return float(np.max(errors))
 
 
 def _take_back_error(memory: Memory, vocabulary_size: int, part_tokens: int, size: int) -> float:
@@ -157,14 +145,6 @@ def _emptied(memory: Memory) -> Iterator[None]:
     finally:
         for sequence in range(memory.sequences):
             memory.truncate(sequence, 0)
-
-
-def _evaluate_and_save(memory: Memory, tokens: Tokens, start: int, end: int) -> _Saved:
-    _evaluate(memory, 0, tokens, (start, end))
-    return _Saved(
-        None if memory.layout is Layout.WHOLE else Segment(start, end, memory.cut(0, start, end)),
-        None if memory.layout is Layout.SEGMENTS else memory.checkpoint(0, end),
-    )
 
 
 def _evaluate(memory: Memory, sequence: int, tokens: Tokens, bounds: Sequence[int]) -> Logits:

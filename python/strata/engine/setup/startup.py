@@ -78,14 +78,14 @@ def _choose_layout(model: Model, context: Context, settings: Settings) -> Memory
 def _fault_with_drafts(memory: Memory, model: Model) -> str | None:
     if not memory.draft_tokens:
         return known_fault_with_drafts(model.weights)
-    error = check_drafts(memory, model.vocabulary.size, _CHECK_PART_TOKENS).error
+    error = check_drafts(memory, model.vocabulary.size, _CHECK_PART_TOKENS)
     return None if error <= TOLERANCE else f"a logit moved by {error:.3g} in the check"
 
 
 def _checked(memory: Memory, model: Model) -> Memory:
     findings = check_restores(memory, model.vocabulary.size, _CHECK_PART_TOKENS)
-    for trial in findings.failures:
-        raise EngineError(f"a logit moved by {trial.error:.3g} in the {trial.name} check")
+    for name in findings.failures:
+        raise EngineError(f"a logit moved by {findings.errors[name]:.3g} in the {name} check")
     grows_for = memory.window_tokens or min(model.context_tokens, TYPICAL_TOKENS) // 2
     memory.checkpoint_bytes = findings.checkpoint_bytes + findings.checkpoint_growth * grows_for
     return memory

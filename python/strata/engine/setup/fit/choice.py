@@ -38,6 +38,9 @@ _LEAST_CACHED_SHARE = 1 / 8
 # All experts are then pinned, and the system cannot take that RAM back.
 _MOST_PINNED_SHARE = 3 / 4
 
+# The layers on the GPUs, and those with their experts in RAM.
+_Retreat = tuple[int, int]
+
 
 @dataclass(frozen=True)
 class FreeMemory:
@@ -92,20 +95,19 @@ def fit(shape: Shape, free_memory: FreeMemory, requested: Requested) -> Fit:
         min(max(tokens, least), shape.most_tokens)
         for tokens in (requested.ample_tokens, requested.floor_tokens)
     )
-    retreats = list(_retreats(shape, free_memory, requested))
-    if longer := _longest(shape, free_memory, requested, ample, retreats[:1]):
+    search = _Search(shape, free_memory, requested)
+    retreats = list(search.retreats())
+    if longer := search.longest(ample, retreats[0]):
         return longer
-    fits = [
-        _best_for_gpus(shape, tokens, free_memory, requested, retreats)
-        for tokens in {floor, ample, *range(least, ample, STEP_TOKENS)}
-    ]
+    lengths = {floor, ample, *range(least, ample, STEP_TOKENS)}
+    fits = [search.best_for_gpus(tokens, retreats) for tokens in lengths]
     # If all overfill a GPU, the shortest may still fit within the margin.
     fits.sort(
         key=lambda one: (1, one.context_tokens) if one.overfills_gpu else loss(one, requested)
     )
     for one in fits:
         if sum(in_ram(one, free_memory)) <= free_memory.host_bytes:
-            return _with_expert_cache(one, shape, free_memory, requested) or one
+            return search.with_expert_cache(one) or one
     # RAM that a longer context takes would be read from the disk for every token.
     paged = [one for one in fits if one.context_tokens <= floor]
     for spare_bytes in (
@@ -140,124 +142,96 @@ def in_ram(one: Fit, free_memory: FreeMemory) -> tuple[int, int]:
     return weights_bytes, sum(usage.total_bytes for usage in parts) - weights_bytes
 
 
-def _longest(
-    shape: Shape,
-    free_memory: FreeMemory,
-    requested: Requested,
-    ample: int,
-    retreats: Sequence[tuple[int, int]],
-) -> Fit | None:
-    """With more than ample context. It leaves as much RAM as it takes, for saved state."""
+@dataclass(frozen=True)
+class _Search:
+    shape: Shape
+    free: FreeMemory
+    requested: Requested
 
-    def placed(tokens: int) -> Fit:
-        return _best_for_gpus(shape, tokens, free_memory, requested, retreats)
+    def retreats(self) -> Iterator[_Retreat]:
+        """The fastest first."""
+        total, asked = len(self.shape.layers), self.requested
+        if not self.free.gpu_bytes or asked.gpu_layers == 0:
+            yield 0, 0
+            return
+        moved = [0, *(n for n, layer in enumerate(self.shape.layers, 1) if layer.expert_bytes)]
+        if asked.host_expert_layers is not None:
+            moved = [asked.host_expert_layers]
+        most = total if asked.gpu_layers is None else min(asked.gpu_layers, total)
+        yield from ((most, count) for count in moved)
+        if asked.gpu_layers is None:
+            yield from ((count, moved[-1]) for count in reversed(range(total)))
 
-    def is_too_long(tokens: int) -> bool:
-        weights_bytes, other_bytes = in_ram(one := placed(tokens), free_memory)
-        return one.overfills_gpu or weights_bytes + 2 * other_bytes > free_memory.host_bytes
+    def longest(self, ample: int, retreat: _Retreat) -> Fit | None:
+        """With more than ample context. It leaves as much RAM as it takes, for saved state."""
 
-    most = shape.most_tokens
-    lengths = [*range(ample + STEP_TOKENS, most, STEP_TOKENS), most]
-    count = bisect_left(lengths, True, key=is_too_long)
-    return placed(lengths[count - 1]) if count else None
+        def is_too_long(tokens: int) -> bool:
+            weights_bytes, other_bytes = in_ram(one := self._placed(tokens, retreat), self.free)
+            return one.overfills_gpu or weights_bytes + 2 * other_bytes > self.free.host_bytes
 
+        most = self.shape.most_tokens
+        lengths = [*range(ample + STEP_TOKENS, most, STEP_TOKENS), most]
+        count = bisect_left(lengths, True, key=is_too_long)
+        return self._placed(lengths[count - 1], retreat) if count else None
 
-def _with_expert_cache(
-    one: Fit, shape: Shape, free_memory: FreeMemory, requested: Requested
-) -> Fit | None:
-    """All experts in RAM, and the room that some had on the GPUs for whichever are in use."""
-    sizes = [layer.expert_bytes for layer in shape.layers]
-    moved_bytes = sum(sizes[: one.placement.host_expert_layers])
-    if requested.expert_cache_bytes is not None or moved_bytes <= _LEAST_MOVED_SHARE * sum(sizes):
-        return None
-    tokens, everything = one.context_tokens, [(len(sizes), len(sizes) - 1)]
-    bare = _best_for_gpus(shape, tokens, free_memory, requested, everything)
-    room = min(
-        (free_memory.gpu_bytes[name] - bare.usage[name].total_bytes) / share
-        for name, share in cache_shares(shape, bare.placement).items()
-    )
-    is_short = sum(in_ram(bare, free_memory)) > _MOST_PINNED_SHARE * free_memory.host_bytes
-    if is_short or one.placement.gpu_layers < len(sizes) or room < _LEAST_CACHED_SHARE * sum(sizes):
-        return None
-    placement = replace(bare.placement, expert_cache_bytes=int(room) // MIB * MIB)
-    return Fit(tokens, placement, estimate(shape, shape.needed(tokens), placement))
+    def best_for_gpus(self, tokens: int, retreats: Sequence[_Retreat]) -> Fit:
+        def fits(retreat: _Retreat) -> bool:
+            return not self._placed(tokens, retreat).overfills_gpu
 
+        # The first has no cache of experts, so it may take less than the next.
+        last = 0 if fits(retreats[0]) else len(retreats) - 1
+        return self._placed(tokens, retreats[bisect_left(retreats, True, hi=last, key=fits)])
 
-def _best_for_gpus(
-    shape: Shape,
-    tokens: int,
-    free_memory: FreeMemory,
-    requested: Requested,
-    retreats: Sequence[tuple[int, int]],
-) -> Fit:
-    needed = shape.needed(tokens)
+    def with_expert_cache(self, one: Fit) -> Fit | None:
+        """All experts in RAM, and the room that some had on the GPUs for whichever are in use."""
+        shape, tokens = self.shape, one.context_tokens
+        sizes = [layer.expert_bytes for layer in shape.layers]
+        moved_bytes = sum(sizes[: one.placement.host_expert_layers])
+        is_open = self.requested.expert_cache_bytes is None
+        if not is_open or moved_bytes <= _LEAST_MOVED_SHARE * sum(sizes):
+            return None
+        bare = self._placed(tokens, (len(sizes), len(sizes) - 1))
+        room = min(
+            (self.free.gpu_bytes[name] - bare.usage[name].total_bytes) / share
+            for name, share in cache_shares(shape, bare.placement).items()
+        )
+        is_short = sum(in_ram(bare, self.free)) > _MOST_PINNED_SHARE * self.free.host_bytes
+        is_small = room < _LEAST_CACHED_SHARE * sum(sizes)
+        if is_short or is_small or one.placement.gpu_layers < len(sizes):
+            return None
+        placement = replace(bare.placement, expert_cache_bytes=int(room) // MIB * MIB)
+        return Fit(tokens, placement, estimate(shape, shape.needed(tokens), placement))
 
-    def placed(retreat: tuple[int, int]) -> Fit:
+    def _placed(self, tokens: int, retreat: _Retreat) -> Fit:
         gpu_layers, host_expert_layers = retreat
-        has_cache = gpu_layers and (host_expert_layers or shape.pins_experts)
-        cache_bytes = (requested.expert_cache_bytes or 0) if has_cache else 0
-        for counts in _splits(shape, needed, free_memory, requested, *retreat):
-            split = dict(zip(free_memory.gpu_bytes, counts, strict=True))
+        needed, free = self.shape.needed(tokens), self.free.gpu_bytes
+        has_cache = gpu_layers and (host_expert_layers or self.shape.pins_experts)
+        cache_bytes = (self.requested.expert_cache_bytes or 0) if has_cache else 0
+        for counts in self._splits(needed, *retreat):
+            split = dict(zip(free, counts, strict=True))
             placement = Placement(split, host_expert_layers, cache_bytes)
-            usage = estimate(shape, needed, placement)
-            free = free_memory.gpu_bytes.items()
-            if all(usage[name].total_bytes <= size for name, size in free if name in usage):
+            usage = estimate(self.shape, needed, placement)
+            if all(usage[name].total_bytes <= free[name] for name in free if name in usage):
                 return Fit(tokens, placement, usage)
         return Fit(tokens, placement, usage, overfills_gpu=True)
 
-    # It has no cache of experts, so it may take less than the next.
-    if not (first := placed(retreats[0])).overfills_gpu:
-        return first
-    last = len(retreats) - 1
-    index = bisect_left(retreats, True, hi=last, key=lambda one: not placed(one).overfills_gpu)
-    return placed(retreats[index])
-
-
-def _retreats(
-    shape: Shape, free_memory: FreeMemory, requested: Requested
-) -> Iterator[tuple[int, int]]:
-    """Layers on the GPUs and layers with their experts in RAM, the fastest first."""
-    total = len(shape.layers)
-    if not free_memory.gpu_bytes or requested.gpu_layers == 0:
-        yield 0, 0
-        return
-    with_experts = [index + 1 for index, layer in enumerate(shape.layers) if layer.expert_bytes]
-    moved = (
-        [0, *with_experts]
-        if requested.host_expert_layers is None
-        else [requested.host_expert_layers]
-    )
-    layers = (
-        range(total, -1, -1) if requested.gpu_layers is None else [min(requested.gpu_layers, total)]
-    )
-    yield from ((layers[0], count) for count in moved)
-    yield from ((count, moved[-1]) for count in layers[1:])
-
-
-def _splits(
-    shape: Shape,
-    needed: NeededMemory,
-    free_memory: FreeMemory,
-    requested: Requested,
-    layers: int,
-    host_expert_layers: int,
-) -> Iterator[list[int]]:
-    free = [max(size, 1) for size in free_memory.gpu_bytes.values()]
-    yield in_proportion(layers, requested.shares or free)
-    if requested.shares or len(free) < 2:
-        return
-    # Layers differ in size, most of all where some have lost their experts. Fill from the end.
-    counts, gpu = [0] * len(free), len(free) - 1
-    left = [
-        size - needed.gpu_compute_bytes - shape.pinned_bytes.get(name, 0)
-        for name, size in free_memory.gpu_bytes.items()
-    ]
-    for index in reversed(range(len(shape.layers) - layers, len(shape.layers))):
-        layer = shape.layers[index]
-        size = layer.weights_bytes + layer.expert_bytes * (index >= host_expert_layers)
-        size += needed.state_bytes[index] * (not shape.state_is_on_host)
-        while gpu and size > left[gpu]:
-            gpu -= 1
-        left[gpu] -= size
-        counts[gpu] += 1
-    yield counts
+    def _splits(self, needed: NeededMemory, layers: int, moved: int) -> Iterator[list[int]]:
+        shape, free, shares = self.shape, self.free.gpu_bytes, self.requested.shares
+        yield in_proportion(layers, shares or [max(size, 1) for size in free.values()])
+        if shares or len(free) < 2:
+            return
+        # Layers differ in size, most of all where some have lost their experts. Fill from the end.
+        counts, gpu = [0] * len(free), len(free) - 1
+        left = [
+            size - needed.gpu_compute_bytes - shape.pinned_bytes.get(name, 0)
+            for name, size in free.items()
+        ]
+        for index in reversed(range(len(shape.layers) - layers, len(shape.layers))):
+            layer = shape.layers[index]
+            size = layer.weights_bytes + layer.expert_bytes * (index >= moved)
+            size += needed.state_bytes[index] * (not shape.state_is_on_host)
+            while gpu and size > left[gpu]:
+                gpu -= 1
+            left[gpu] -= size
+            counts[gpu] += 1
+        yield counts
