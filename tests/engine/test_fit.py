@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from strata.engine.setup import head_file
 from strata.engine.setup.fit import apply, fitted, measure, room
 from strata.engine.setup.fit.choice import FreeMemory, Requested, Shortage, fit
 from strata.engine.setup.fit.shape import Layer, NeededMemory, Shape
@@ -133,6 +134,14 @@ def test_two_cards_are_filled_by_the_size_of_their_layers():
     first, second = chosen.placement.split.values()
     assert first > 2 * second
     assert chosen.placement.host_expert_layers < outcome("experts", free_memory([8]))[2] - 10
+
+
+@pytest.mark.parametrize(("split", "device"), [((), "GPU1"), ((3, 1), "GPU1"), ((41, 0), "GPU0")])
+def test_a_head_in_its_own_file_goes_to_the_last_card_with_layers(monkeypatch, split, device):
+    monkeypatch.setattr(head_file, "Weights", lambda settings, dry_run: settings.device)
+    weights = SimpleNamespace(gpus=[card(24), card(1, "GPU1")], gpu_layers=41, is_dry_run=False)
+    settings = Settings(model=scripted(), tensor_split=split)
+    assert head_file._beside(weights, settings, scripted()) == (device,)
 
 
 def test_explicit_flags_win():

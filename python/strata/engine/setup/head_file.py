@@ -63,6 +63,8 @@ def open_head(weights: Weights, settings: Settings, options: ContextOptions) -> 
 
 def _beside(weights: Weights, settings: Settings, path: Path) -> Weights:
     """On the GPU that has the model's output."""
-    device = weights.gpus[-1].name if weights.gpu_layers else "none"
+    shares = zip(weights.gpus, settings.tensor_split, strict=False)
+    with_layers = [gpu for gpu, share in shares if share] or weights.gpus
+    device = with_layers[-1].name if weights.gpu_layers else "none"
     alone = Settings(model=path, spec_draft_model=path, device=(device,), rpc=settings.rpc)
     return Weights(replace(alone, load_mode=settings.load_mode), dry_run=weights.is_dry_run)
