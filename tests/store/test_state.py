@@ -1,11 +1,14 @@
 """State in RAM: matching, sharing, budgets and the order of eviction."""
 
+import platform
 from itertools import pairwise
 
 import numpy as np
+import psutil
 import pytest
 
-from strata.store import CheckpointKind, Layout, Match
+from strata.settings import MIB
+from strata.store import Budgets, CheckpointKind, Layout, Match, StateStore
 from tests.store.fakes import (
     CELL_BYTES,
     CHECKPOINT_BYTES,
@@ -16,6 +19,7 @@ from tests.store.fakes import (
     load,
     logits_of,
     segment_of,
+    settings_in,
     text,
 )
 
@@ -214,3 +218,16 @@ def test_a_round_adds_its_segments_and_checkpoints_and_no_more(start):
         chat.tool_round(engine)
         added = 50 * CELL_BYTES + 2 * CHECKPOINT_BYTES + logits_of(chat.prompt).nbytes
         assert engine.store.stats().ram_bytes - before == added
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heaps")
+def test_ram_that_is_given_up_for_another_model_goes_back_to_the_system(tmp_path, opened):
+    budgets, settings = Budgets(tmp_path, 0, None), settings_in(tmp_path, cache_disk_mib=0)
+    opened.append(store := StateStore(Layout.WHOLE, b"model", settings, budgets, 128 * MIB))
+    for n in range(1000):
+        tokens = text(n, 10)
+        store.add_checkpoint(SCOPE, tokens, checkpoint_of(tokens), CheckpointKind.REPLY_END)
+    before_bytes = psutil.Process().memory_info().rss
+    budgets.join("other", 2 * MIB)
+    store.give_way()
+    assert before_bytes - psutil.Process().memory_info().rss > 500 * CHECKPOINT_BYTES
