@@ -133,16 +133,18 @@ async def _unstreamed(http: Http, reply: "EventStream", writer: Writer) -> Respo
 async def while_connected(http: Http, work: Coroutine[Any, Any, T]) -> T:
     """The work is cancelled if the client leaves."""
 
-    async def disconnect() -> None:
+    async def listen() -> None:
         while (await http.receive())["type"] != "http.disconnect":
             pass
+        patience.reschedule(0)
 
-    working, listening = asyncio.create_task(work), asyncio.create_task(disconnect())
+    listening = asyncio.create_task(listen())
     try:
-        await asyncio.wait((working, listening), return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise ClientLeftError
-        return working.result()
+        async with asyncio.timeout(None) as patience:
+            return await work
+    except TimeoutError:
+        if patience.expired():
+            raise ClientLeftError from None
+        raise
     finally:
-        working.cancel()
         listening.cancel()

@@ -40,6 +40,7 @@ _ROPE_SCALING = {"none": 0, "linear": 1, "yarn": 2}
 
 _logits_address = keeping_the_gil(llama_cpp.llama_get_logits_ith)
 _logits_address.restype = ctypes.c_void_p
+_pooled = keeping_the_gil(llama_cpp.llama_get_embeddings_seq)
 _performance = keeping_the_gil(llama_cpp.llama_perf_context)
 
 
@@ -124,7 +125,7 @@ def _row_at(address: int, size: int) -> Logits:
 def _copied(rows: Any, count: int, width: int) -> Hidden:
     if not rows:
         raise EngineError("llama.cpp gave no embedding")
-    return np.ctypeslib.as_array(rows, (count * width,)).reshape(count, width).copy()
+    return np.ndarray((count, width), np.float32, ctypes.string_at(rows, 4 * count * width))
 
 
 class Context:
@@ -220,11 +221,10 @@ class Context:
         self._process()
         width = 1 if self.options.pooling == "rank" else self._weights.hidden_width
         if self.options.pooling == "none":
-            ends = np.cumsum([len(span.tokens) for span in spans])
+            ends = np.cumsum([len(span.tokens) for span in spans]).tolist()
             rows = _copied(llama_cpp.llama_get_embeddings(self._handle), ends[-1], width)
             return np.split(rows, ends[:-1])
-        pooled = llama_cpp.llama_get_embeddings_seq
-        return [_copied(pooled(self._handle, span.sequence), 1, width) for span in spans]
+        return [_copied(_pooled(self._handle, span.sequence), 1, width) for span in spans]
 
     def _process(self) -> None:
         kind = llama_cpp.LLAMA_PROCESS_TYPE_DECODE

@@ -106,7 +106,9 @@ class PoolingService:
             self._active -= 1
         waited, seconds = request.waited_seconds, time.perf_counter() - started_at
         timings, no_ids = Timings(waited, seconds, 0, waited + seconds), np.empty(0, np.int32)
-        monitor.finished(id, Finished("end", None, report, timings, no_ids, (), 0), ())
+        # The reply goes out first, and no further request is read before this has run.
+        finished = Finished("end", None, report, timings, no_ids, (), 0)
+        asyncio.get_running_loop().call_soon(monitor.finished, id, finished, ())
         return rows, report
 
     def _room(self) -> int:
