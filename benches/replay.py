@@ -44,7 +44,8 @@ class Tally:
 def replay(
     conversation: Sequence[Round], curve: Curve, change_cost: float, *, replays: bool
 ) -> Tally:
-    drafter, tally, most = Drafter(GENERATION_TOKENS), Tally(), len(curve) - 1
+    ends = list({int(one.reply[-1]) for one in conversation})
+    drafter, tally, most = Drafter(GENERATION_TOKENS, ends), Tally(), len(curve) - 1
     tokens = np.concatenate([part for one in conversation for part in (one.read, one.reply[:-1])])
     rule, start = LengthRule(replays=replays), 0
     for one in conversation:

@@ -211,7 +211,7 @@ def test_propose_a_draft(benchmark, length):
     vocabulary = load_vocabulary(vocabulary_path("qwen35"))
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     tokens = np.concatenate([vocabulary.tokenize(file.read_text()) for file in files])[:length]
-    drafter = Drafter(2 * len(tokens))
+    drafter = Drafter(2 * len(tokens), ())
     drafter.begin(tokens, tokens[:0], False)
     benchmark.extra_info["bytes a token"] = drafter.size_bytes / len(tokens)
     ends = np.linspace(100, len(tokens) - 100, 1000, dtype=int)

@@ -4,7 +4,11 @@
 const LENGTHS: [usize; 10] = [1, 2, 3, 4, 6, 8, 12, 16, 32, 64];
 /// The least share of the vote of each class, and the share that it is taken to have.
 const SHARES: [(f32, f32); 3] = [(0.0, 0.45), (0.6, 0.75), (0.9, 1.0)];
-const CLASSES: usize = LENGTHS.len() * SHARES.len() * 2 + 1;
+/// The classes that follow those of matches.
+const FORCED: usize = LENGTHS.len() * SHARES.len() * 2;
+const EDIT_START: usize = FORCED + 1;
+const EDIT_REST: usize = FORCED + 2;
+const CLASSES: usize = FORCED + 3;
 /// The first guess counts as so many trials.
 const GUESS_TRIALS: f32 = 8.0;
 /// Older trials fade, so that the rate follows about so many.
@@ -21,10 +25,23 @@ pub struct Evidence {
 impl Evidence {
     /// A grammar forces the text, though the model may cut it into other tokens.
     pub const FORCED: Self = Self {
-        class: CLASSES - 1,
+        class: FORCED,
         guess: 0.97,
         length: 0,
     };
+
+    /// For the token at `index` of an edit that is made again.
+    pub fn of_edit(length: usize, index: usize) -> Self {
+        Self {
+            class: if index == 0 { EDIT_START } else { EDIT_REST },
+            guess: if index == 0 { 0.8 } else { 0.9 },
+            length,
+        }
+    }
+
+    pub fn starts_an_edit(self) -> bool {
+        self.class == EDIT_START
+    }
 
     pub fn of_match(length: usize, share: f32, places: usize) -> Self {
         let by_length = LENGTHS.partition_point(|&least| least <= length) - 1;

@@ -5,6 +5,7 @@
 
 mod acceptance;
 mod corpus;
+mod edits;
 mod index;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use std::collections::VecDeque;
 
 use acceptance::{Acceptance, Evidence};
 use corpus::Corpus;
+use edits::Edits;
 use index::Index;
 use trail::Trail;
 use vote::{Ballot, LOOK_BACK};
@@ -40,6 +42,7 @@ pub struct Reply {
     /// What is left of the last proposal, however much of it was evaluated.
     expected: VecDeque<(Token, Evidence)>,
     trail: Trail,
+    edits: Edits,
 }
 
 struct Alone {
@@ -52,15 +55,18 @@ pub struct Drafter {
     acceptance: Acceptance,
     /// The prompt of the last reply that was alone, for its next round to extend.
     spare: Index,
+    /// The tokens that end a reply. None is ever evaluated, so a draft stops before one.
+    ends: Vec<Token>,
 }
 
 impl Drafter {
     /// It holds twice `generation_tokens` at most, and one request more for each.
-    pub fn new(generation_tokens: usize) -> Self {
+    pub fn new(generation_tokens: usize, ends: Vec<Token>) -> Self {
         Self {
             corpus: Corpus::new(generation_tokens),
             acceptance: Acceptance::default(),
             spare: Index::default(),
+            ends,
         }
     }
 
@@ -95,6 +101,7 @@ impl Drafter {
             alone,
             expected: VecDeque::new(),
             trail: Trail::default(),
+            edits: Edits::default(),
         }
     }
 
@@ -122,7 +129,8 @@ impl Drafter {
         let (mut proposal, mut chance) = (Proposal::default(), 1.0);
         reply.expected.clear();
         for (token, evidence) in forced
-            .chain(std::iter::from_fn(|| ballot.next()))
+            .chain(std::iter::from_fn(|| ballot.next(&reply.edits)))
+            .take_while(|(token, _)| !self.ends.contains(token))
             .take(most)
         {
             // Even so, it is checked against the sample: or a low rate could never rise again.
@@ -144,18 +152,27 @@ impl Drafter {
             None => &mut self.acceptance,
         };
         for (at, &token) in (reply.own.tokens().len()..).zip(tokens) {
+            reply.own.extend(&[token]);
+            if let Some(edit) = reply.trail.take_edit(reply.own.tokens()) {
+                reply.edits.add(edit);
+            }
             let Some(&(expected, evidence)) = reply.expected.front() else {
-                break;
+                continue;
             };
             acceptance.note(evidence, token == expected);
-            if token != expected {
+            // An edit that was foreseen breaks the match with its source all the same.
+            if token != expected || evidence.starts_an_edit() {
                 let ahead = reply.expected.iter().map(|&(token, _)| token);
                 reply.trail.break_off(at, evidence.length, ahead);
+            }
+            if token != expected {
+                if evidence.starts_an_edit() {
+                    reply.edits.keep_token(token);
+                }
                 reply.expected.clear();
             }
             reply.expected.pop_front();
         }
-        reply.own.extend(tokens);
     }
 
     /// Keep a reply for later ones. `conversation` is its prompt and its tokens.

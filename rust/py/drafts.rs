@@ -14,8 +14,8 @@ pub struct Drafter(drafts::Drafter);
 #[pymethods]
 impl Drafter {
     #[new]
-    fn new(generation_tokens: usize) -> Self {
-        Self(drafts::Drafter::new(generation_tokens))
+    fn new(generation_tokens: usize, ends: Vec<Token>) -> Self {
+        Self(drafts::Drafter::new(generation_tokens, ends))
     }
 
     #[getter]

@@ -9,6 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from strata.engine.drafts.planner import DraftPlanner
+from strata.engine.drafts.sources import Sources
 from strata.engine.inbox import Errand, Inbox
 from strata.engine.job import Job
 from strata.engine.passes import Passes
@@ -63,7 +64,8 @@ class Engine:
         reuses = reuses_state(settings)
         self._live = live = LiveSequences(memory, model.context_tokens, may_move=reuses)
         cache = StateCache(memory, live, self._store, enabled=reuses)
-        self._planner = DraftPlanner(memory, live, on_gpu=model.weights.is_all_on_gpu)
+        sources = Sources(model.vocabulary.end_tokens)
+        self._planner = DraftPlanner(memory, live, sources, on_gpu=model.weights.is_all_on_gpu)
         passes = Passes(memory, live, self._planner)
         self._clock = passes.clock
         self._inbox = Inbox(settings.parallel + settings.max_queue)

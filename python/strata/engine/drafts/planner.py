@@ -18,10 +18,12 @@ Proposal = tuple[list[int], list[float]]
 
 
 class DraftPlanner:
-    def __init__(self, memory: Memory, live: LiveSequences, *, on_gpu: bool) -> None:
+    def __init__(
+        self, memory: Memory, live: LiveSequences, sources: Sources, *, on_gpu: bool
+    ) -> None:
         self._memory, self._live = memory, live
         self._most = memory.draft_tokens
-        self._sources = Sources()
+        self._sources = sources
         self._costs = PassCosts(self._most, GPU if on_gpu else CPU)
         replays = memory.replays_drafts
         self._rule = LengthRule(replays=replays, is_even=replays and on_gpu)

@@ -1,6 +1,6 @@
 """The text that drafts come from: an index in the Rust core for each scope, bounded in bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from strata._core import Drafter
@@ -44,7 +44,8 @@ class Source:
 
 
 class Sources:
-    def __init__(self) -> None:
+    def __init__(self, end_tokens: Collection[int]) -> None:
+        self._ends = list(end_tokens)
         # The least recently used comes first.
         self._drafters: dict[bytes, Drafter] = {}
 
@@ -57,7 +58,8 @@ class Sources:
 
     def begin(self, job: "Job") -> Source:
         drafters = self._drafters
-        drafters[job.scope] = drafter = drafters.pop(job.scope, None) or Drafter(GENERATION_TOKENS)
+        drafter = drafters.pop(job.scope, None) or Drafter(GENERATION_TOKENS, self._ends)
+        drafters[job.scope] = drafter
         source = Source(drafter, job)
         while len(drafters) > MAX_SCOPES or (len(drafters) > 1 and self.size_bytes > MAX_BYTES):
             del drafters[next(iter(drafters))]
