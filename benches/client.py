@@ -31,6 +31,7 @@ class Reply:
     # The server's own counts, where it gives them.
     read_tokens: int | None = None
     reply_tokens: int | None = None
+    prefill_seconds: float | None = None
     drafted_tokens: int = 0
     accepted_tokens: int = 0
 
@@ -58,7 +59,9 @@ class Reply:
         return message
 
     def add(self, chunk: Json, seconds: float) -> None:
-        if "draft_n" in (timings := chunk.get("timings") or {}):
+        if "prompt_ms" in (timings := chunk.get("timings") or {}):
+            self.prefill_seconds = timings["prompt_ms"] / 1000
+        if "draft_n" in timings:
             self.drafted_tokens, self.accepted_tokens = (
                 timings["draft_n"],
                 timings["draft_n_accepted"],

@@ -112,7 +112,7 @@ SPEED_TESTS = {
     **_on_shape("thin"),
     "thin-preparing": SpeedTest(short_passes.preparing, "thin", laps=2),
     **{name: test for shape in GPU_SHAPES for name, test in _on_shape(shape).items()},
-    "round": SpeedTest(writing.agent_round, "trained", laps=2),
+    "round": SpeedTest(writing.agent_round, "trained", laps=4),
     "prose": SpeedTest(writing.prose, "trained", laps=4),
     "four-agents": SpeedTest(writing.four_agents, "trained", laps=2),
 }

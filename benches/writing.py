@@ -87,9 +87,12 @@ def agent_round(agent: Agent, _rounds: int) -> Figures:
     ban = {"logit_bias": {str(opener[0]): -100}} if len(opener) == 1 else {}
     reply = agent.send(messages, fields | ban)
     _check_copy(reply.text, source)
-    figures = {ROUND: reply.last_token_seconds, REWRITE: reply.tokens_per_second}
+    # The first text can come some passes after the first token: a fence may be the start of a call.
+    prefill_seconds = reply.prefill_seconds or reply.first_token_seconds
+    speed = (reply.written_tokens - 1) / (reply.last_token_seconds - prefill_seconds)
+    figures = {ROUND: reply.last_token_seconds, REWRITE: speed}
     if reply.read_tokens:
-        figures[READ] = reply.read_tokens / reply.first_token_seconds
+        figures[READ] = reply.read_tokens / prefill_seconds
     return figures
 
 
