@@ -8,6 +8,7 @@ from strata.llama import load_vocabulary
 from strata.request import Conversation, Message, Tool, ToolCall
 from strata.template.escaping import PromptTokenizer
 from strata.template.format import ChatFormat, Frame
+from strata.template.jinja import Template
 from strata.template.probing import DAY, QUESTION
 from tests.support.assets import template_path, vocabulary_path
 from tests.support.replies import ByteVocabulary
@@ -81,6 +82,36 @@ def test_a_template_completes_no_marker_from_a_clients_text(name, marker, messag
     tokens = chat.tokenizer.encode(text, mid_text=False).tokens.tolist()
     assert marker.encode() in b"".join(map(vocabulary.piece, tokens))
     assert vocabulary.control_tokens[marker] not in tokens
+
+
+@pytest.mark.parametrize(("name", "key"), [("MiniMax-M3", "name"), ("Qwen3-Coder", "role")])
+def test_a_key_that_the_template_looks_up_completes_no_marker_either(name, key):
+    vocabulary = ByteVocabulary([f"</{key}>"])
+    vocabulary.control_tokens |= vocabulary.user_defined_tokens
+    chat = ChatFormat(vocabulary, template_path(name).read_text(), None)
+    tool = Tool("my_tool", parameters={"properties": {"a": {key: 1}}})
+    style = chat.style(Conversation((), template_options={key: key}))
+    text = chat.whole(called(key), Frame([tool], style, DAY))
+    tokens = chat.tokenizer.encode(text, mid_text=False).tokens.tolist()
+    shown = b"".join(map(vocabulary.piece, tokens)).decode()
+    assert f"</{key}>" in shown and "my_tool" in shown
+    assert vocabulary.control_tokens[f"</{key}>"] not in tokens
+
+
+def test_a_template_finds_a_key_that_is_a_tags_name():
+    source = "{{ a.s }} {{ a.s == 's' }} {{ a.s != 's' }} {{ 's' in a }}"
+    tokenizer = PromptTokenizer(ByteVocabulary(["<s>"]), ["<s>"], source)
+    text = Template(source, "", "").render({"a": tokenizer.escape_json({"s": "s"})}, DAY)
+    assert tokenizer.plain(text) == "s True False True"
+
+
+@pytest.mark.parametrize("text", ["/no_think Hi.", " /think\n/no_think  Hi.", "Hi. /no_think"])
+def test_a_flagged_message_is_trimmed_after_a_word_that_the_template_deletes(text):
+    source = template_path("NVIDIA-Nemotron-Nano-v2").read_text()
+    chat = ChatFormat(ByteVocabulary([]), source, None)
+    frame = Frame([], chat.style(Conversation(())), DAY)
+    shown = chat.whole([Message("user", chat.tokenizer.flag(text))], frame)
+    assert "User\nHi.\n<" in chat.tokenizer.plain(shown)
 
 
 def test_a_marker_within_a_special_token_does_not_hide_that():

@@ -4,12 +4,12 @@
                                          ^ known: the model has seen everything before this
 """
 
+import json
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import date
 
-import msgspec
 from cachetools import LRUCache
 from msgspec.structs import replace
 
@@ -216,7 +216,7 @@ class Explainer:
 
 
 def _digests(options: Mapping[str, object]) -> dict[str, bytes]:
-    return {name: digest(msgspec.json.encode(v, order="sorted")) for name, v in options.items()}
+    return {name: digest(json.dumps(v, sort_keys=True).encode()) for name, v in options.items()}
 
 
 def _is_variant(prompt: Prompt, other: _Outline) -> bool:

@@ -31,9 +31,8 @@ from strata.tokens import Tokens, Vocabulary, common_prefix
 _CACHED_CHARS = 4_000_000
 # A role header is a control token and at most this many more.
 _HEADER_TOKENS = 4
-# In a template's source: a word that it deletes, and one that it may look up or compare with.
+# In a template's source, a word that it deletes.
 _DELETED = re.compile(r"""replace\(["']([^"']+)["'], *(?:""|'')\)""")
-_NAMED = re.compile(r"""(?<=\.)\w+|(?<=["'])/?\w+(?=["'])""")
 
 
 def placeholder() -> str:
@@ -51,6 +50,22 @@ def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
         rests[spelling[0]].append(re.escape(spelling[1:]))
     branches = [f"{re.escape(first)}(?=({'|'.join(rest)}))" for first, rest in rests.items()]
     return re.compile("|".join(branches) or "(?!)")
+
+
+_PLACEHOLDER_CHARS = len(placeholder())
+
+
+class _TagName(str):
+    """A word and a placeholder. A template that looks up or compares with the word finds it."""
+
+    def __eq__(self, other: object) -> bool:
+        return other == self[:-_PLACEHOLDER_CHARS]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self[:-_PLACEHOLDER_CHARS])
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,8 +96,9 @@ class PromptTokenizer:
         # The others are plain text to the tokenizer, and need only be hidden from the template.
         self._guarded, self._special = any_of(guarded), any_of(special)
         self._tag_names = {text.strip("</>") for text in guarded if re.fullmatch(r"</?\w+>", text)}
-        self._named = set(_NAMED.findall(source))
         self._deleted = set(map(re.escape, _DELETED.findall(source)))
+        trimmed = "|".join([r"\s", *(rf"{word}\s" for word in self._deleted)])
+        self._trimmed_start = re.compile(f"^(?:{trimmed})*+")
         # llama.cpp tokenizes the text between control tokens apart, so these cuts change nothing.
         self._chunk_start = any_of(
             text
@@ -98,7 +114,7 @@ class PromptTokenizer:
     def escape(self, text: str) -> str:
         if text.removeprefix("/") in self._tag_names:
             # At its end, the placeholder leaves sorted keys in their order.
-            return text if text in self._named else text + self._cut
+            return _TagName(text + self._cut)
         # The template may supply a marker's brackets.
         for opening, closing in (("<", ">"), ("[", "]")):
             text = self._guarded.sub(rf"\g<0>{self._cut}", opening + text + closing)[1:-1]
@@ -120,7 +136,7 @@ class PromptTokenizer:
 
     def flag(self, text: str) -> str:
         """Have `encode` report where this text starts. It still trims as it did."""
-        body = text.lstrip()
+        body = self._trimmed_start.sub("", text)
         return text[: len(text) - len(body)] + self._flag + body if body else text
 
     def plain(self, text: str) -> str:

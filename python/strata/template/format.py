@@ -1,5 +1,6 @@
 """Text from a model's own template: a whole conversation, or only what follows a known turn."""
 
+import json
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -209,7 +210,7 @@ class ChatFormat:
 
 def _size_bytes(style: Style) -> int:
     """Decoded JSON can take many times the room of its text."""
-    return 32 * len(msgspec.json.encode(style.options))
+    return 32 * len(json.dumps(style.options))
 
 
 def load_format(vocabulary: Vocabulary, source: str | None, settings: Settings) -> ChatFormat:
