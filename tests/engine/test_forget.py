@@ -1,6 +1,7 @@
 """What is forgotten, or was never to be kept, is in no file; what shares its start is kept."""
 
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -144,3 +145,17 @@ def test_a_one_off_writes_nothing(start, disk, tmp_path, memory):
     assert one_off.lost_tokens > 0
     rig.engine.close()
     assert holders(tmp_path, words(20, 3)) and not holders(tmp_path, SECRET)
+
+
+def test_requests_go_on_while_a_scopes_state_is_compared_with_the_records(start):
+    rig, served = start(), []
+    rig.ask(DELETED)
+
+    def is_kept(tokens):
+        assert threading.current_thread().name != "strata-engine"
+        served.append(rig.ask(words(20, 9), scope=b"b" * 16))
+        return False
+
+    rig.engine.forget_scope(SCOPE, is_kept)
+    assert served
+    assert rig.ask(DELETED).reuse.held_tokens == 0

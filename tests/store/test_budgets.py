@@ -139,5 +139,18 @@ def test_a_whole_scope_can_be_dropped(start, tmp_path, layout):
     engine = start(layout)
     chat = converse(engine, 1, 3)
     rest(engine)
-    engine.store.forget_scope(SCOPE, lambda tokens: False)
+    engine.store.drop(engine.store.unwanted(SCOPE, lambda tokens: False))
     assert (engine.restore(chat.tokens), files_in(tmp_path)) == (0, [])
+
+
+def test_a_purge_leaves_the_file_that_a_loaded_model_is_writing(tmp_path, opened, layout):
+    models = Neighbours(tmp_path, layout, opened, 64, 64)
+    deleting, writing = models.load("deleting"), models.load("writing")
+    converse(writing, 1, 0)
+    rest(writing)
+    (partial := files_in(tmp_path)[0].with_name(f"{'0' * 32}.partial")).write_bytes(b"STRATA")
+    deleting.store.purge(SCOPE, lambda tokens: True)
+    assert partial.exists()
+    writing.store.close()
+    deleting.store.purge(SCOPE, lambda tokens: True)
+    assert not partial.exists()

@@ -109,7 +109,8 @@ class Engine:
     def forget_scope(self, scope: bytes, is_kept: Callable[[Tokens], bool]) -> None:
         """Drop the scope's state apart from those paths, where a turn's tokens are not known."""
         self._do(lambda: self._drop(scope, np.empty(0, np.int32)))
-        self._do(lambda: self._store.forget_scope(scope, is_kept))
+        unwanted = self._store.unwanted(scope, is_kept)
+        self._do(lambda: self._store.drop(unwanted))
 
     def purge(self, scope: bytes, is_kept: Callable[[Tokens], bool]) -> None:
         """The same for the files of other models and settings, and those that are left over."""

@@ -143,3 +143,4 @@ class Models:
                 except (OverloadedError, StartupError):
                     # It is stopping, and then holds nothing but its files.
                     run.worker.ended.result()
+                    self.budgets.leave(id)

@@ -154,10 +154,14 @@ class Budgets:
             ram_bytes, disk_bytes = map(self._total, TIERS)
             return CacheUsage(ram_bytes, self._budget(RAM), disk_bytes, self._budget(DISK))
 
+    def folders_in_use(self) -> set[Path | None]:
+        with self._changed:
+            return {store.folder for store in self._stores.values()}
+
     def recount(self) -> None:
         """List the files that no store uses."""
         with self._changed:
-            claimed = {store.folder for store in self._stores.values()}
+            claimed = self.folders_in_use()
             folders = set(list_folders(self._root.parent) if self._disk_bytes else ()) - claimed
             aside = (f for f in self._unused if f.path.parent in claimed and f.path.exists())
             self._count([*aside, *list_files(*folders)])

@@ -22,6 +22,7 @@ from strata.monitor.stats import StoreStats
 from strata.settings import Settings
 from strata.store.state.blobs import Blobs
 from strata.store.state.budgets import Budgets
+from strata.store.state.file import PARTIAL_SUFFIX
 from strata.store.state.folder import StateFolder
 from strata.store.state.listing import delete_scope, list_files, list_folders
 from strata.store.state.ram_limit import RamLimit
@@ -39,7 +40,7 @@ STRETCH_TOKENS = 2048
 
 
 class StateStore:
-    """Used by one thread, except for `stats` and `purge`. It keeps blobs without a copy."""
+    """Used by one thread, but for `stats`, `unwanted` and `purge`. It copies no blob."""
 
     def __init__(
         self,
@@ -166,23 +167,37 @@ class StateStore:
                 self._shorten(item, shorten)
             self._publish()
 
-    def forget_scope(self, scope: bytes, is_kept: Callable[[Tokens], bool]) -> None:
-        """Drop the scope's state, apart from those paths."""
+    def unwanted(self, scope: bytes, is_kept: Callable[[Tokens], bool]) -> list[int]:
+        """The scope's items, apart from those paths. `is_kept` may be slow, and holds up nobody."""
+        with self._lock:
+            items = [item for item, entry in self._blobs.entries.items() if entry.scope == scope]
+        found = []
+        for item in items:
+            with self._lock:
+                tokens = self._index.tokens(item)
+            if tokens is not None and not is_kept(tokens):
+                found.append(item)
+        return found
+
+    def drop(self, items: list[int]) -> None:
+        """With all that rests on them."""
         with self._lock:
             self._writer.plan([])
             self._writer.wait()
-            for item, entry in list(self._blobs.entries.items()):
-                tokens = self._index.tokens(item) if entry.scope == scope else None
-                if tokens is not None and not is_kept(tokens):
+            for item in items:
+                if item in self._blobs.entries:
                     self._blobs.drop(item)
             self._publish()
 
     def purge(self, scope: bytes, is_kept: Callable[[Tokens], bool]) -> None:
-        """The same for the files that are not in use here, of any model. Raises OSError."""
+        """Delete any model's unwanted files that are not in use here. Raises OSError."""
         if self._cache_dir is None:
             return
         self.wait_written()
         files = list(list_files(*list_folders(self._cache_dir)))
+        # A loaded model has dropped what must go, so the file that it is writing may stay.
+        in_use = self._budgets.folders_in_use()
+        files = [f for f in files if f.path.suffix != PARTIAL_SUFFIX or f.path.parent not in in_use]
         with self._lock:
             entries, writing = self._blobs.entries.items(), self._writer.writing
             used = {each.name.hex() for item, each in entries if each.has_file or item == writing}
