@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from itertools import product
+from itertools import islice, product
 
 import psutil
 import pytest
@@ -102,6 +102,29 @@ def test_a_model_that_fails_or_crashes_fails_only_its_own_requests(server, model
     assert large.play(server)
     small.play(server)
     assert small.replies[-1]["strata"]["match"] == "tool-output-ids"
+
+
+def test_a_response_whose_worker_dies_fails_under_its_own_id_and_in_order(server, models):
+    ToolLoop(2, model="small").play(server)
+    endless = body("responses", model="small", stream=True, ignore_eos=True)
+    endless["max_output_tokens"] = 60000
+    with server.http.stream("POST", PATHS["responses"], json=endless) as stream:
+        coming = events_in(stream.iter_lines())
+        events = list(islice(coming, 6))
+        worker_of(server, models / "small.gguf").kill()
+        events += coming
+    first, last = events[0]["response"], events[-1]["response"]
+    assert last["status"] == "failed"
+    assert (last["id"], last["created_at"]) == (first["id"], first["created_at"])
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+
+
+def test_a_model_whose_file_changes_is_unloaded_and_has_not_failed(server, models):
+    ToolLoop(2, model="small").play(server)
+    (models / "small.gguf").touch()
+    wait_for_status(server, small="unloaded")
+    listed = {model["id"]: model for model in server.http.get("/models").json()["data"]}
+    assert not listed["small"]["status"].get("failed")
 
 
 def test_no_key_sees_anothers_data_and_a_deletion_reaches_every_model(server, home):

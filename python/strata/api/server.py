@@ -24,6 +24,7 @@ from strata.monitor.stats import CacheUsage, EngineStats
 from strata.service import AnyService, Service, SharedCache, open_service
 from strata.settings import Settings
 from strata.store.folders import FolderLock
+from strata.system.children import FILE_CHANGED
 from strata.system.listener import url_of
 from strata.system.signals import IS_POSIX, on_stop_signals
 
@@ -104,7 +105,7 @@ class Server(HttpServer):
             if self.service.settings.is_routed:
                 log.warning("a file of %s has changed", self.service.model_name)
             # Neither a reply nor state that the new weights had a part in may be kept.
-            os._exit(1)
+            os._exit(FILE_CHANGED)
         if self._signals and not self.service.settings.is_routed:
             log.info("stopping: ending requests and saving state")
         return bool(self._signals) or self.service.engine.has_died

@@ -67,6 +67,10 @@ class Writer(ABC):
         """End a stream whose status line has already gone out."""
         self.send(failure.for_openai())
 
+    def resume(self, first_frames: bytes, last_frames: bytes) -> None:
+        """Take over a stream that another writer has sent, up to those frames."""
+        self._frames.clear()
+
     def logprobs(self, token: TokenLogprobs) -> None:
         """Only protocols that ask for log-probabilities get them."""
         raise NotImplementedError

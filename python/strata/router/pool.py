@@ -30,6 +30,7 @@ from strata.router.worker import Worker
 from strata.router.workers import Workers
 from strata.settings import Settings
 from strata.store import Budgets
+from strata.system.children import FILE_CHANGED
 
 log = logging.getLogger(__name__)
 
@@ -194,7 +195,7 @@ class Pool:
             ended = asyncio.wrap_future(worker.ended)
             ended.add_done_callback(lambda _: self.notify())
             await self.until(lambda: ended.done() or bool(run.stops_as and not run.users))
-            if ended.done() and not self.is_stopping:
+            if ended.done() and ended.result() != FILE_CHANGED and not self.is_stopping:
                 raise StartupError(worker.fate)
         except StrataError as error:
             is_called_off = (run.stops_as and not run.users) or self.is_stopping

@@ -48,6 +48,7 @@ class Exchange:
         self._outbox: asyncio.Queue[Message | None] = asyncio.Queue()
         self._writer: Writer | None = None
         self._has_started, self._came_at = False, monotonic()
+        self._first_sent = self._last_sent = b""
 
     async def respond(self, _scope: Scope, _receive: Receive, send: Send) -> None:
         with suppress(ClientLeftError):
@@ -116,8 +117,11 @@ class Exchange:
             parts = (bytes(event.data) async for event in events if isinstance(event, h11.Data))
             if dict(kept).get(b"content-type", b"").startswith(_EVENT_STREAM.encode()):
                 self._start(response.status_code, kept)
-                async for frames in parts:
-                    self._write(frames)
+                rest = b""
+                async for part in parts:
+                    # Only whole frames, so that an error can follow if the worker dies.
+                    frames, end, rest = (rest + part).rpartition(b"\n\n")
+                    self._write(frames + end)
                 return
             content = b"".join([part async for part in parts])
         if self._has_started:
@@ -152,8 +156,8 @@ class Exchange:
 
     async def _fail(self, failure: Failure) -> None:
         writer = self._writer or await self._opened_writer()
-        # The stream has had its start, from here or from the worker.
-        writer.take_frames()
+        if self._first_sent:
+            writer.resume(self._first_sent, self._last_sent)
         writer.fail(failure)
         self._write(writer.take_frames())
 
@@ -165,4 +169,5 @@ class Exchange:
             )
 
     def _write(self, data: bytes) -> None:
+        self._first_sent, self._last_sent = self._first_sent or data, data or self._last_sent
         self._outbox.put_nowait({"type": "http.response.body", "body": data, "more_body": True})

@@ -12,6 +12,8 @@ from strata.errors import StrataError
 # A busy thread keeps the GIL for this long while the engine waits. The default is a GPU's pass.
 _SWITCH_SECONDS = 0.0002
 _OPEN_FILES = 4096
+# The exit status of a process whose model's file has changed, which is no failure.
+FILE_CHANGED = 75
 _HINTS = {
     "SIGKILL": ", as when the system runs out of memory",
     "SIGILL": ": llama.cpp may have been built for another processor",
@@ -62,6 +64,8 @@ def prepare_to_serve() -> None:
 def fate(status: int) -> str:
     if status == 0:
         return "was ended by SIGTERM or a like signal, as when memory runs low"
+    if status == FILE_CHANGED:
+        return "ended, since a file of the model has changed"
     if status > 0:
         return f"ended with status {status}"
     name = signal.Signals(-status).name if -status in list(signal.Signals) else f"signal {-status}"

@@ -80,6 +80,13 @@ class ResponsesWriter(Writer):
         error = {"code": code, "message": failure.openai_message or failure.message}
         self._send("failed", response=self._response("failed") | {"error": error})
 
+    def resume(self, first_frames: bytes, last_frames: bytes) -> None:
+        super().resume(first_frames, last_frames)
+        response = _events_in(first_frames)[0]["response"]
+        self.turn_id = response["id"].removeprefix(ID_PREFIX)
+        self.opening.created = response["created_at"]
+        self._sequence_number = _events_in(last_frames)[-1]["sequence_number"] + 1
+
     async def settle(self) -> None:
         if (new_turn := self._translation.new_turn) is None:
             return
@@ -167,6 +174,11 @@ class CompactedWriter(CompactionWriter):
             "object": "response.compaction",
             "output": [*self._translation.retained, *response["output"]],
         }
+
+
+def _events_in(frames: bytes) -> list[Json]:
+    lines = (line for line in frames.split(b"\n") if line.startswith(b"data: "))
+    return [msgspec.json.decode(line.removeprefix(b"data: ")) for line in lines]
 
 
 def _echo(body: ResponsesBody) -> Json:
