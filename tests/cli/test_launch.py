@@ -242,3 +242,19 @@ def test_a_slip_starts_no_agent(run, words, answer, reason):
     result = run("pi", *words, **answer)
     assert (result.exit_code > 0, result.command) == (True, None)
     assert reason in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "rest"),
+    [
+        ("m --models-dir d", "--models-dir d"),
+        ("--models-dir d m -c 64", "--models-dir d -c 64"),
+        ("--models-dir m -c 64 m", "--models-dir m -c 64"),
+        ("--models-default m --models-dir d m", "--models-default m --models-dir d"),
+    ],
+)
+def test_a_name_from_the_folder_may_stand_anywhere(line, rest, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("d").mkdir(), Path("m").mkdir()
+    options = module.serve.make_context("strata serve", line.split()).params
+    assert module._for_serve(tuple(line.split()), options, None) == tuple(rest.split())

@@ -14,7 +14,8 @@ import click
 
 from strata.cli import background
 from strata.cli.agents import AGENTS
-from strata.cli.command import TYPED, settings_from
+from strata.cli.argv import own_words
+from strata.cli.command import TYPED, options_of, settings_from
 from strata.cli.connect import SMALL_MODEL, URL
 from strata.cli.discovery import Remote, base_url, describe, own_host
 from strata.cli.recipes import Server
@@ -92,12 +93,23 @@ def _for_serve(words: tuple[str, ...], options: Options, small: str | None) -> t
     model, routing = options["model"], options["routing"]
     if routing.models_dir or routing.models_preset:
         # MODEL and the small one are names of those.
-        return words[1:] if words[:1] == (model,) else words
+        return _without_model(words, model)
     if small in (None, model, *routing.more_models):
         return words
     from strata.models import DEFAULT_MODEL
 
     return (*words, str(small)) if model else (*words, DEFAULT_MODEL, str(small))
+
+
+def _without_model(words: tuple[str, ...], model: str | None) -> tuple[str, ...]:
+    """The same word may also be a flag's value."""
+    ctx = click.Context(serve)
+    for at in (at for at, word in enumerate(words) if word == model):
+        so_far, _ = own_words(words[: at + 1], options_of(serve, ctx))
+        given, *_ = serve.make_parser(ctx).parse_args(so_far)
+        if given["model"] == model:
+            return words[:at] + words[at + 1 :]
+    return words
 
 
 def _prepare(words: tuple[str, ...], options: Options, small: str | None) -> tuple[str, ...]:
