@@ -5,6 +5,7 @@ import pytest
 from strata.errors import StartupError
 from strata.llama import load_vocabulary
 from strata.llama.files import Purpose, purpose_of
+from strata.models import resolve
 from tests.models.bert import CONFIG, ids_of, tiny_bert
 from tests.support.assets import scripted
 from tests.support.server import serve
@@ -77,6 +78,13 @@ def test_conversion_keeps_the_pooling_and_the_case(tmp_path):
     path = tiny_bert(tmp_path, CONFIG, ["Transformer", "Pooling"], pooling, lowercase=False)
     assert purpose_of(path) == Purpose("embedding", "cls", 400, "bert")
     assert load_vocabulary(path).tokenize("Cat cat").tolist() == ids_of("C ##a ##t cat")
+
+
+def test_an_edit_of_the_pooling_is_converted_anew(tmp_path):
+    tiny_bert(tmp_path, CONFIG, ["Transformer", "Pooling"], {"pooling_mode_cls_token": True})
+    (tmp_path / "tiny/1_Pooling/config.json").write_text('{"pooling_mode": "mean"}')
+    path = resolve(str(tmp_path / "tiny"), tmp_path / "cache").path
+    assert purpose_of(path) == Purpose("embedding", "mean", 400, "bert")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from huggingface_hub import parse_hf_uri
 from strata.errors import StartupError
 from strata.llama.files import PART
 from strata.models import hub
+from strata.models.convert.bert import pooling_configs
 from strata.models.convert.weights import convert, output_type
 from strata.models.names import HEAD, PROJECTOR, Sidecar
 from strata.settings import MODELS_FOLDER
@@ -121,7 +122,9 @@ def _from_folder(folder: Path, quant: str | None, cache_dir: Path) -> FoundModel
     if not (folder / "config.json").is_file():
         raise StartupError(f"{folder} is a folder without config.json: name a GGUF file in it")
     # A folder can change under its name, as when a fine-tune is saved again.
-    files = filter(Path.is_file, sorted(folder.iterdir()))
+    # Of its subfolders only what a conversion reads counts: training adds checkpoints there.
+    below = *pooling_configs(folder), *folder.glob("additional_chat_templates/*.jinja")
+    files = filter(Path.is_file, sorted([*folder.iterdir(), *below]))
     stamps = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     digest = blake2b(repr(stamps).encode(), digest_size=6).hexdigest()
     target = _converted_path(f"{folder.name}-{digest}", quant, cache_dir)

@@ -46,10 +46,20 @@ def write_bert(writer: gguf.GGUFWriter, folder: Path, config: Bert) -> None:
     _write_word_pieces(writer, read_json(folder / "tokenizer.json", TokenizerFile), config)
 
 
+def pooling_configs(folder: Path) -> list[Path]:
+    modules = (module for module in _modules(folder) if module.type.endswith(".Pooling"))
+    return [folder / module.path / "config.json" for module in modules]
+
+
+def _modules(folder: Path) -> list[_Module]:
+    listing = folder / "modules.json"
+    return read_json(listing, list[_Module]) if listing.exists() else []
+
+
 def _pooling(folder: Path) -> PoolingType:
     """The mean, as in sentence-transformers, for a model that does not say."""
-    listing, modes = folder / "modules.json", ["mean"]
-    for module in read_json(listing, list[_Module]) if listing.exists() else ():
+    modes = ["mean"]
+    for module in _modules(folder):
         if module.type.endswith(".Pooling"):
             given = read_json(folder / module.path / "config.json", dict[str, Any])
             modes = [key for key in given if key.startswith("pooling_mode_") and given[key]]
