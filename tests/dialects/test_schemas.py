@@ -194,3 +194,32 @@ def test_a_recursive_union_compiles_in_gemmas_own_quoting():
     tool = strict_tool(a={"anyOf": [INTEGER, *operators]})
     arguments = {"a": {"f": "7", "l": 1, "r": 2}}
     assert said("gemma-4", tool, arguments) == [("f", arguments)]
+
+
+@EVERY_SYNTAX
+@pytest.mark.parametrize(
+    ("parts", "allowed"),
+    [
+        ([{"enum": ["a", "b"]}, {"enum": list("bcdefg")}], ["b"]),
+        ([INTEGER | {"minimum": 7, "maximum": 7}, {"minimum": 0, "maximum": 999}], [7]),
+        ([INTEGER | {"minimum": 1, "maximum": 2}, {"type": ["number", "string"]}], [1, 2]),
+        ([STRING | {"enum": ["a"]}, {"anyOf": [STRING, {"type": "null"}]}], ["a"]),
+    ],
+)
+@pytest.mark.parametrize("is_at_the_top", [False, True])
+def test_a_keyword_that_two_parts_give_is_held_to_both(syntax, parts, allowed, is_at_the_top):
+    tool = strict_tool(a={"allOf": parts})
+    if is_at_the_top:
+        each = [strict_tool(a=part).parameters for part in parts]
+        tool = Tool("f", parameters={"allOf": each}, strict=True)
+    assert all(forced(syntax, tool, seed)["a"] in allowed for seed in range(3))
+
+
+@pytest.mark.parametrize("syntax", ["qwen3-coder", "gemma-4"])
+def test_a_second_pattern_that_a_syntax_cannot_hold_is_named(syntax):
+    tool = strict_tool(a={"allOf": [STRING | {"pattern": "^[ab]$"}, {"pattern": "^[bc]$"}]})
+    speaker, path = Speaker(DIALECTS[syntax]), "/properties/a/allOf/1/pattern"
+    outcome = speaker.say(Noise(0), [Tool("f", parameters=tool.parameters)], tool_choice=ONLY_F)
+    assert [entry.path for entry in outcome.sampled.unenforced] == [path]
+    with pytest.raises(InvalidRequestError, match=path):
+        speaker.say(Noise(0), [tool])

@@ -9,6 +9,17 @@ Schema = dict[str, Any]
 
 ALL_KINDS = frozenset({"string", "number", "boolean", "null", "array", "object"})
 _MAX_VISITS = 1024
+# In a branch, a keyword that two of its parts gave, and of which it could keep only one.
+CLASH = "x-strata-clash"
+_STRICTER = {
+    **dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties"), max),
+    **dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties"), min),
+}
+_OTHER_DEMANDS = frozenset(
+    {"type", "enum", "const", "pattern", "format", "multipleOf", "anyOf", "oneOf", "not", "if"}
+    | {"items", "prefixItems", "uniqueItems", "contains", "patternProperties", "propertyNames"}
+    | {"dependentRequired", "dependentSchemas", "dependencies", "then", "else"}
+)
 KIND_OF_TYPE = {
     str: "string",
     int: "number",
@@ -125,12 +136,50 @@ def _unfold(node: Schema, root: Schema) -> list[Schema] | None:
 
 def _merge(inner: Schema, outer: Schema) -> Schema:
     merged = outer | inner
-    if "properties" in inner and "properties" in outer:
-        merged["properties"] = mapping(outer["properties"]) | mapping(inner["properties"])
-    for keyword in ("required", "allOf"):
-        if keyword in inner and keyword in outer:
-            merged[keyword] = listed(outer[keyword]) + listed(inner[keyword])[:_MAX_VISITS]
+    for keyword in sorted(inner.keys() & outer.keys()):
+        pair = old, new = outer[keyword], inner[keyword]
+        if old == new:
+            continue
+        if keyword == "properties":
+            old, new = map(mapping, pair)
+            merged[keyword] = old | {key: _both(old.get(key, True), new[key]) for key in new}
+        elif keyword in ("required", "allOf"):
+            merged[keyword] = listed(old) + listed(new)[:_MAX_VISITS]
+        elif keyword in ("items", "additionalProperties") and list not in map(type, pair):
+            merged[keyword] = _both(old, new)
+        elif keyword in _STRICTER and all(isinstance(each, int | float) for each in pair):
+            merged[keyword] = _STRICTER[keyword](old, new)
+        elif keyword == "type" and (types := _common_types(old, new)):
+            merged[keyword] = types if types[1:] else types[0]
+        elif keyword == "enum" and (values := _common_values(listed(old), listed(new))):
+            merged[keyword] = values
+        elif keyword in _OTHER_DEMANDS:
+            merged[CLASH] = keyword
     return merged
+
+
+def _both(old: object, new: object) -> object:
+    if old is False or new is False:
+        return False
+    if old is True or old == new:
+        return new
+    # Flat, so that many parts do not nest as deep as they are many.
+    parts = listed(mapping(old)["allOf"]) if mapping(old).keys() == {"allOf"} else [old]
+    return {"allOf": [*parts, new]}
+
+
+def _common_types(*declared: object) -> list[str]:
+    old, new = ({str(name) for name in listed(each) or [each]} for each in declared)
+    for names in (old, new):
+        if "number" in names:
+            names.add("integer")
+    common = old & new
+    return sorted(common - {"integer"} if "number" in common else common)
+
+
+def _common_values(old: list[Any], new: list[Any]) -> list[Any]:
+    allowed = set(map(repr, old))
+    return [value for value in new if repr(value) in allowed]
 
 
 def follow(reference: str, root: Schema) -> Schema:

@@ -17,12 +17,12 @@ from strata.dialects.grammar.lark import (
 from strata.dialects.grammar.strings import string_limits
 from strata.dialects.parsing.arguments import escape, quote
 from strata.dialects.parsing.inline import BARE_KEY
-from strata.dialects.schema import Schema, bound, branches, choices, kinds, listed, mapping
+from strata.dialects.schema import CLASH, Schema, bound, branches, choices, kinds, listed, mapping
 
 # What an object's schema may demand beyond a list of members, which only `%json` can hold.
 BEYOND_MEMBERS = frozenset(
     {"patternProperties", "propertyNames", "minProperties", "maxProperties", "enum", "const"}
-    | {"dependentRequired", "dependentSchemas", "dependencies", "if", "not"}
+    | {"dependentRequired", "dependentSchemas", "dependencies", "if", "not", CLASH}
 )
 BEYOND_ITEMS = frozenset({"prefixItems", "uniqueItems", "contains", "enum", "const"})
 _SINGLE_QUOTED_REST = r"/([^'\\]|\\.)*'/"
@@ -152,9 +152,17 @@ class ArgumentGrammar:
         """Alternatives of one type each, so that strings can be told from the rest."""
         return [
             branch if "type" in branch or choices(branch) else branch | {"type": kind}
-            for branch in branches(schema, self._root)
+            for branch in self._possible(schema)
             for kind in sorted(kinds(branch, self._root))
         ]
+
+    def _possible(self, schema: Schema) -> list[Schema]:
+        """The alternatives, without those whose parts have no value in common."""
+        found = branches(schema, self._root)
+        found = [branch for branch in found if branch.get(CLASH) not in ("type", "enum", "const")]
+        if clashes := [branch[CLASH] for branch in found if CLASH in branch]:
+            raise SchemaError(f"this model's call syntax holds only one {clashes[0]!r} for a value")
+        return found
 
     def _raw_strings(self, schema: Schema, close: str, frame: str, *banned: str) -> list[str]:
         """The strings of one alternative, written as they are, each with its closing marker."""
@@ -202,7 +210,7 @@ class ArgumentGrammar:
     def _python_constants(self, schema: Schema) -> list[str]:
         """Several templates write constants as Python does, so their models do too."""
         spellings = []
-        for branch in branches(schema, self._root):
+        for branch in self._possible(schema):
             by_type: Schema = {"boolean": [True, False], "null": [None]}
             values = choices(branch) or by_type.get(str(branch.get("type")), [])
             spellings += [_PYTHON_CONSTANTS.get(json.dumps(value), "") for value in values]
