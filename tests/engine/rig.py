@@ -67,7 +67,7 @@ def cold_logits(memory, tokens):
     context = _cold_context(memory)
     context.remove(0)
     for start in range(0, len(tokens), 512):
-        [row] = context.decode([Span(0, start, tokens[start : start + 512], True)])
+        [row] = context.decode([Span(0, start, tokens[start : start + 512], 1)])
     return row.copy()
 
 

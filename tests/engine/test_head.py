@@ -25,7 +25,7 @@ def guessing(monkeypatch):
 
     def watched(context, spans):
         logits = decode(context, spans)
-        if context.options.is_head and logits[0] is not None:
+        if context.options.is_head and logits:
             rows.append(logits[0].copy())
         return logits
 
@@ -115,11 +115,11 @@ def test_each_drafted_token_has_the_logits_of_a_step_by_step_run(start, memory, 
 
     def watched(context, spans):
         rows = decode(context, spans)
-        if context is head.context and rows[-1] is not None:
+        if context is head.context and rows:
             steps.append([row.copy() for row in rows])
         return rows
 
-    memory.evaluate([Span(id, 0, text[:-1], True) for id, text in texts.items()])
+    memory.evaluate([Span(id, 0, text[:-1], 1) for id, text in texts.items()])
     with monkeypatch.context() as patched:
         patched.setattr(Context, "decode", watched)
         drafts = head.draft({id: int(text[-1]) for id, text in texts.items()}, 3)
@@ -128,9 +128,9 @@ def test_each_drafted_token_has_the_logits_of_a_step_by_step_run(start, memory, 
         hidden = np.zeros((1, head.weights.hidden_width), np.float32)
         for at, token in enumerate([*text, *drafts[id][:2]]):
             tokens = np.array([token], np.int32)
-            [row] = head.context.decode([Span(id, at, tokens, True, hidden)])
+            [row] = head.context.decode([Span(id, at, tokens, 1, hidden)])
             if (step := at - len(text) + 1) < 0:
-                memory.context.decode([Span(id, at, tokens, True)])
+                memory.context.decode([Span(id, at, tokens, 1)])
                 hidden = memory.context.hidden_rows(0, 1).copy()
             else:
                 assert np.abs(row - steps[step][id]).max() < ROUNDING
@@ -140,7 +140,7 @@ def test_each_drafted_token_has_the_logits_of_a_step_by_step_run(start, memory, 
 
 def test_the_backlog_keeps_no_batch_of_rows_alive(start):
     memory = start("hybrid+head", **FIXED).engine.memory
-    memory.evaluate([Span(0, 0, words(200, 1), True)])
+    memory.evaluate([Span(0, 0, words(200, 1), 1)])
     memory.head.catch_up(0)
     [row] = memory.head._backlogs[0].rows
     assert row.base is None
@@ -189,12 +189,12 @@ def test_a_rollback_outlasts_the_batches_of_other_sequences(start, seed):
         if has_drafts and len(ids) > 2:
             sizes = sizes[:1] * len(ids)
         pairs = list(zip(ids, sizes, strict=True))
-        memory.evaluate([Span(i, ends[i], texts[i][ends[i] :][:n], False) for i, n in pairs])
+        memory.evaluate([Span(i, ends[i], texts[i][ends[i] :][:n], 0) for i, n in pairs])
         for id, size in pairs:
             kept = rng.randint(1, size) if has_drafts else size
             if kept < size:
                 memory.take_back(id, ends[id], ends[id] + kept)
             ends[id] += kept
     for id, end in enumerate(ends):
-        [row] = memory.evaluate([Span(id, end, texts[id][end : end + 1], True)])
+        [row] = memory.evaluate([Span(id, end, texts[id][end : end + 1], 1)])
         assert np.abs(row - cold_logits("hybrid+head", texts[id][: end + 1])).max() < ROUNDING

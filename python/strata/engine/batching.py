@@ -32,16 +32,14 @@ class Chunk:
         """Whether it takes a reply to its next sample."""
         return self.slot.job.is_replying and self.end == len(self.slot.job.tokens)
 
-    def spans(self) -> list[Span]:
-        job, id, position = self.slot.job, self.slot.sequence.id, self.slot.position
-        wants_logits = self.end == len(job.tokens) and not job.read_ahead
-        tokens, start = job.tokens[position : self.end], job.slices.position_of(position)
-        if not (self.draft or self.has_all_rows):
-            return [Span(id, start, tokens, wants_logits)]
-        first = 1 if self.has_all_rows else len(tokens)
-        singles = np.array([*tokens[first:], *self.draft], np.int32).reshape(-1, 1)
-        later = (Span(id, at, token, True) for at, token in enumerate(singles, start + first))
-        return [Span(id, start, tokens[:first], True), *later]
+    def span(self) -> Span:
+        job, position = self.slot.job, self.slot.position
+        tokens = job.tokens[position : self.end]
+        if self.draft:
+            tokens = np.concatenate([tokens, np.array(self.draft, np.int32)])
+        has_rows = self.end == len(job.tokens) and not job.read_ahead
+        rows = len(tokens) if self.has_all_rows else has_rows + len(self.draft)
+        return Span(self.slot.sequence.id, job.slices.position_of(position), tokens, rows)
 
     def image_span(self) -> ImageSpan:
         slot, cells = self.slot, self.slot.image

@@ -33,7 +33,7 @@ def drive(outcome: Outcome, passes: Passes, policy: CheckpointPolicy) -> bool:
     step = _advance(slot, outcome.row, policy)
     for token, row in outcome.draft:
         # A checkpoint needs the state at its own position, so a draft stops short of one.
-        if row is None or list(step.tokens) != [token] or slot.stops:
+        if list(step.tokens) != [token] or slot.stops:
             break
         passes.accept(outcome)
         step = _advance(slot, row, policy)

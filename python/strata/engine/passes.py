@@ -12,7 +12,7 @@ from strata.engine.pass_clock import PassClock
 from strata.engine.slot import Slot
 from strata.engine.state.memory import Memory
 from strata.engine.state.sequences import LiveSequences
-from strata.llama.batch import Embedded, Span
+from strata.llama.batch import Embedded
 from strata.tokens import Logits
 
 _BY_SEQUENCE = attrgetter("slot.sequence.id")
@@ -25,7 +25,7 @@ class Outcome:
     start: int
     row: Logits | None
     # Each drafted token, with the row that follows it.
-    draft: Sequence[tuple[int, Logits | None]] = ()
+    draft: Sequence[tuple[int, Logits]] = ()
     accepted: int = 0
 
 
@@ -34,6 +34,10 @@ class Passes:
         self._memory, self._live, self._planner = memory, live, planner
         self.clock = PassClock(memory)
         self._is_prefill_due = False
+
+    @property
+    def last_seconds(self) -> float:
+        return self._memory.context.last_seconds
 
     def plan(self, slots: Sequence[Slot], parts: Mapping[Slot, Embedded]) -> Sequence[Chunk]:
         """`parts` are for the slots that have come to an image, once that is encoded."""
@@ -87,28 +91,24 @@ class Passes:
             outcome = Outcome(first.slot, first.slot.position, None)
             self._live.extend(first.slot.sequence, first.slot.job.tokens[: first.end])
             return [outcome]
-        spans: list[Span] = []
-        ends, arrivals, tokens, is_decode = [], [], 0, True
-        for chunk in chunks:
-            spans += chunk.spans()
-            ends.append(len(spans))
-            arrivals.append(chunk.slot.job.arrival)
-            tokens += chunk.tokens
-            is_decode &= chunk.is_decode
+        spans = [chunk.span() for chunk in chunks]
         rows = self._memory.evaluate(spans)
+        arrivals = [chunk.slot.job.arrival for chunk in chunks]
+        tokens = sum(len(span.tokens) for span in spans)
+        is_decode = all(chunk.is_decode for chunk in chunks)
         self.clock.note(arrivals, tokens, len(rows), is_decode=is_decode)
         if is_decode:
-            timed = Pass(
-                tokens - len(chunks), self._memory.context.last_seconds, self.clock.repeats
-            )
+            timed = Pass(tokens - len(chunks), self.last_seconds, self.clock.repeats)
             self._planner.note_decode(len(chunks), timed, has_all_rows=len(rows) == tokens)
         else:
             self._planner.note_prefill()
-        outcomes = []
-        for chunk, end in zip(chunks, ends, strict=True):
-            slot, own = chunk.slot, end - 1 - len(chunk.draft)
-            draft = list(zip(chunk.draft, rows[own + 1 : end], strict=True)) if chunk.draft else ()
-            outcomes.append(Outcome(slot, slot.position, rows[own], draft))
+        outcomes, end = [], 0
+        for chunk, span in zip(chunks, spans, strict=True):
+            slot, end = chunk.slot, end + span.outputs
+            drafted = end - len(chunk.draft)
+            draft = list(zip(chunk.draft, rows[drafted:end], strict=True))
+            row = rows[drafted - 1] if span.outputs else None
+            outcomes.append(Outcome(slot, slot.position, row, draft))
             self._live.extend(slot.sequence, slot.job.tokens[: chunk.end])
         return outcomes
 

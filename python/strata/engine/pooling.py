@@ -118,6 +118,6 @@ class PoolingEngine:
             if self._is_closed:
                 raise OverloadedError(SHUTTING_DOWN)
             pieces = enumerate(tokens[start : start + step] for tokens in inputs)
-            rows = self.context.pool([Span(n, start, p, False, wants_all=True) for n, p in pieces])
+            rows = self.context.pool([Span(n, start, p, len(p)) for n, p in pieces])
             self._passes += 1
         return rows

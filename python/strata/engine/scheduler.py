@@ -57,7 +57,7 @@ class Scheduler:
         self._may_admit = False
         self._starting: Job | None = None
         self._batches = 0
-        self._pass_seconds = self._round_due_by = 0.0
+        self._round_due_by = 0.0
 
     @property
     def has_work(self) -> bool:
@@ -167,7 +167,7 @@ class Scheduler:
     def _load_state(self) -> None:
         if not (loading := [slot for slot in self._running if slot.loader]):
             return
-        seconds = min(max(self._pass_seconds, _LEAST_LOAD_SECONDS), _MOST_LOAD_SECONDS)
+        seconds = min(max(self._passes.last_seconds, _LEAST_LOAD_SECONDS), _MOST_LOAD_SECONDS)
         deadline = time.monotonic() + seconds
         for slot in loading:
             self._load(slot, deadline)
@@ -213,7 +213,6 @@ class Scheduler:
         return self._may_admit or not (waits and all(waits))
 
     def _run_pass(self, chunks: Sequence[Chunk]) -> None:
-        began = time.monotonic()
         try:
             outcomes = self._passes.evaluate(chunks)
         except EngineError as error:
@@ -221,7 +220,6 @@ class Scheduler:
             for chunk in chunks:
                 self._end(chunk.slot, error, keep_state=False)
             return
-        self._pass_seconds = time.monotonic() - began
         self._batches += 1
         self._hand_out(outcomes)
 

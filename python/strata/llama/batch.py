@@ -26,16 +26,15 @@ Hidden = NDArray[np.float32]
 
 @dataclass(slots=True)
 class Span:
-    """Tokens of one sequence in a batch. Logits come for the last one, if at all."""
+    """Tokens of one sequence in a batch."""
 
     sequence: int
     start: int
     tokens: Tokens
-    wants_logits: bool
+    # So many of the last tokens get an output: a row of logits, or what pooling needs.
+    outputs: int
     # For a draft head: the row before each token.
     states: Hidden | None = None
-    # For pooling, which needs the output of every token.
-    wants_all: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,10 +68,13 @@ class Batch:
         self.handle: Any = llama_cpp.llama_batch_ext_init(context)
         freer(self, llama_cpp.llama_batch_ext_free, self.handle)
 
-    def fill(self, spans: Sequence[Span]) -> list[int | None]:
-        """Replace the batch's tokens. Gives the index of each span's row of logits."""
+    def fill(self, spans: Sequence[Span]) -> list[int]:
+        """Replace the batch's tokens. Gives the indices of those that get an output."""
         _clear(self.handle)
-        return [self._add(span) for span in spans]
+        outputs = [index for span in spans for index in self._add(span)]
+        for index in outputs:
+            _set_logits(self.handle, index, True)
+        return outputs
 
     def fill_with_image(self, span: ImageSpan) -> None:
         _clear(self.handle)
@@ -85,17 +87,12 @@ class Batch:
             if span.states is not None:
                 _set_state(self.handle, index, _row(span.states[cell - span.cells.start]))
 
-    def _add(self, span: Span) -> int | None:
-        position, index = ctypes.c_int32(), None
+    def _add(self, span: Span) -> range:
+        position, index = ctypes.c_int32(), -1
         for position.value, token in enumerate(span.tokens.tolist(), span.start):
             if (index := _add_token(self.handle, span.sequence, token)) < 0:
                 raise EngineError(f"llama.cpp refused token {token} for a batch ({index})")
             _set_position(self.handle, index, position)
             if span.states is not None:
                 _set_state(self.handle, index, _row(span.states[position.value - span.start]))
-            if span.wants_all:
-                _set_logits(self.handle, index, True)
-        if not span.wants_logits:
-            return None
-        _set_logits(self.handle, index, True)
-        return index
+        return range(index + 1 - span.outputs, index + 1)

@@ -191,11 +191,11 @@ class Context:
         if self.fault is not None:
             raise EngineError(f"the device failed: {self.fault}")
 
-    def decode(self, spans: Sequence[Span]) -> list[Logits | None]:
-        """Evaluate one batch. The rows are valid until the next one."""
+    def decode(self, spans: Sequence[Span]) -> list[Logits]:
+        """Evaluate one batch. Its outputs come in order, and are valid until the next one."""
         rows = self._batch.fill(spans)
         self._process()
-        return [None if row is None else self._logits(row) for row in rows]
+        return list(map(self._logits, rows))
 
     def decode_image(self, span: ImageSpan) -> None:
         if not span.part.is_causal and len(span.cells) > self.options.computed_tokens:

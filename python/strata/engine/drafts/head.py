@@ -119,7 +119,6 @@ class Head:
             following = []
             rows = zip(spans, self.context.decode(spans), strict=True)
             for index, (span, logits) in enumerate(rows):
-                assert logits is not None
                 drafts[span.sequence].append(token := int(logits.argmax()))
                 [state] = self.context.hidden_rows(index, 1).copy()
                 following.append(_step(span.sequence, span.start + 1, token, state))
@@ -184,9 +183,7 @@ class Head:
         backlog = self._backlogs[sequence]
         self._bridge(sequence, backlog.start)
         states = np.array(backlog.rows[:count], np.float32).reshape(count, len(self._no_row))
-        span = Span(
-            sequence, backlog.start, np.array(backlog.tokens[:count], np.int32), False, states
-        )
+        span = Span(sequence, backlog.start, np.array(backlog.tokens[:count], np.int32), 0, states)
         del backlog.tokens[:count], backlog.rows[:count]
         backlog.start += count
         return span
@@ -209,4 +206,4 @@ class Head:
 
 
 def _step(sequence: int, position: int, token: int, state: Hidden) -> Span:
-    return Span(sequence, position, np.array([token], np.int32), True, state[np.newaxis])
+    return Span(sequence, position, np.array([token], np.int32), 1, state[np.newaxis])

@@ -153,7 +153,7 @@ def _evaluate(memory: Memory, sequence: int, tokens: Tokens, bounds: Sequence[in
     for bound in bounds[1:]:
         while position < bound:
             end = min(bound, position + memory.context.options.batch_tokens)
-            [row] = memory.context.decode([Span(sequence, position, tokens[position:end], True)])
+            [row] = memory.context.decode([Span(sequence, position, tokens[position:end], 1)])
             position = end
     if row is None:
         raise EngineError("the check evaluated no tokens")

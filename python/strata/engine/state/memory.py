@@ -65,7 +65,7 @@ class Memory:
             self._probe()
         for sequence in range(context.options.state_copies):
             # So that a device without room for the copies fails now.
-            context.decode([Span(sequence, 0, np.zeros(1, np.int32), wants_logits=True)])
+            context.decode([Span(sequence, 0, np.zeros(1, np.int32), outputs=1)])
             context.get_state(sequence, partial=True, on_device=True)
             context.remove(sequence)
         # A fork shares its prefix but needs a window of its own, and windows have a cache apart
@@ -78,7 +78,7 @@ class Memory:
         """Learn whether any state cannot roll back, and save what it takes to strip that off."""
         context, spare = self.context, self._spare
         empty = context.get_state(spare, partial=True)
-        context.decode([Span(spare, 0, np.zeros(1, np.int32), wants_logits=True)])
+        context.decode([Span(spare, 0, np.zeros(1, np.int32), outputs=1)])
         partial = context.get_state(spare, partial=True)
         whole_bytes = len(context.get_state(spare, partial=False))
         # Asked for that part, a cache that has none gives nothing, or else everything.
@@ -103,7 +103,7 @@ class Memory:
             self.head.close()
         self.context.close()
 
-    def evaluate(self, spans: Sequence[Span]) -> list[Logits | None]:
+    def evaluate(self, spans: Sequence[Span]) -> list[Logits]:
         rows = self.context.decode(spans)
         if self._rolled_back:
             self._rolled_back.difference_update(span.sequence for span in spans)
