@@ -8,9 +8,18 @@ import pytest
 from strata.engine.state.checkpoints import CheckpointPolicy
 from strata.engine.state.memory import Memory
 from strata.errors import EngineError
+from strata.llama.batch import Span
 from strata.store import StateStore
 from strata.store.state.folder import StateFolder
-from tests.engine.rig import PATIENCE_SECONDS, SOME_MEMORIES, Client, join, words
+from tests.engine.rig import (
+    PATIENCE_SECONDS,
+    ROUNDING,
+    SOME_MEMORIES,
+    Client,
+    cold_logits,
+    join,
+    words,
+)
 from tests.store.fakes import load
 
 
@@ -134,3 +143,42 @@ def test_no_pin_outlives_a_fault(start, monkeypatch):
     client = rig.submit(words(20, 2))
     rig.wait()
     assert (client.error, pins) == (None, set())
+
+
+def test_a_fork_that_waits_for_the_disk_leaves_room_for_its_sources_window(
+    start, tmp_path, monkeypatch
+):
+    """A long prefill fills all the cells for windows, and llama.cpp reuses none that is shared."""
+    settings, shared = {"cache_dir": tmp_path, "cache_disk_mib": 64, "parallel": 2}, words(800, 1)
+    before = start("sliding", **settings)
+    first = before.ask(join(shared, words(100, 2)), words(2, 9))
+    before.engine.close()
+    rig, read, forks = start("sliding", **settings), StateFolder.read, []
+    monkeypatch.setattr(StateFolder, "read", lambda *args: (source.done.wait(), read(*args))[1])
+
+    class Source(Client):
+        def advance(self, logits):
+            if not self.advances:
+                forks.append(rig.submit(join(first.tokens, words(5, 4))))
+            return super().advance(logits)
+
+    source = rig.submit(join(shared, words(20, 5)), words(40, 9), driver=Source)
+    rig.wait()
+    rig.assert_exact(source, *forks)
+    assert forks[0].read == 5
+
+
+def test_a_window_whose_cells_lie_apart_is_whole_for_a_long_batch(start):
+    """As another request leaves them: | 120 of the window | 256 that are free | its last 8 |"""
+    memory, tokens = start("sliding").engine.memory, words(400, 1)
+
+    def evaluate(sequence, first, end):
+        for at in range(first, end, most := memory.context.options.batch_tokens):
+            [row] = memory.evaluate([Span(sequence, at, tokens[at : min(at + most, end)], True)])
+        return row
+
+    evaluate(0, 0, 120)
+    evaluate(1, 0, 256)
+    evaluate(0, 120, 128)
+    memory.truncate(1, 0)
+    assert abs(evaluate(0, 128, 400) - cold_logits("sliding", tokens)).max() < ROUNDING

@@ -276,7 +276,7 @@ _SPEED = (
     ),
     _number(
         "-b --batch-size",
-        "The most tokens in a batch, from 32 to 16384.",
+        "The most tokens in a batch, from 32 to 16384. With a sliding window, at most -ub.",
         _BATCH,
         shown="2048 on a GPU, 512 on a CPU, and at least -ub",
     ),

@@ -78,12 +78,16 @@ def context_options(weights: Weights, settings: Settings, context_tokens: int) -
     flash_attention = _flash_attention(weights, settings)
     is_plain_cpu = flash_attention == "off" and not weights.gpu_layers
     piece_tokens = settings.ubatch_size or (_CPU_PIECE_TOKENS if is_plain_cpu else _PIECE_TOKENS)
-    threads = settings.threads or available_cores()
+    most_tokens = min(batch_tokens(settings, bool(weights.gpu_layers)), cells)
+    if weights.window_tokens:
+        # llama.cpp finds cells for all pieces before it computes the first. In doing so it drops
+        # what has left the last one's window, also where the first still needs it.
+        most_tokens = min(most_tokens, piece_tokens)
     return ContextOptions(
         cells=cells,
         sequences=sequences,
-        batch_tokens=max(min(batch_tokens(settings, bool(weights.gpu_layers)), cells), sequences),
-        threads=threads,
+        batch_tokens=max(most_tokens, sequences),
+        threads=settings.threads or available_cores(),
         batch_threads=settings.threads_batch,
         piece_tokens=max(piece_tokens, sequences),
         extra_rows=draft_tokens,

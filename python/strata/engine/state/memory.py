@@ -126,10 +126,7 @@ class Memory:
         """The attention state of `[start, end)`."""
         try:
             self.context.share(sequence, self._spare, start, end)
-            # Loading an empty window clears nothing, so one of a single token takes its place.
-            if self._tiny_window is not None:
-                self.context.set_state(self._spare, self._tiny_window, partial=True)
-            self._strip_recurrent_state(self._spare)
+            self._keep_only_segments(self._spare)
             of_head = self._of_head(sequence, start, end)
             return self.context.get_state(self._spare, partial=False, then=of_head)
         finally:
@@ -163,8 +160,9 @@ class Memory:
     def fork(self, source: int, target: int, position: int) -> None:
         """Give an empty `target` the segments below `position`, without a copy."""
         self.context.share(source, target, 0, position)
-        # The source may go on before the target has its checkpoint.
-        self._strip_recurrent_state(target)
+        # The source may go on before the target has its checkpoint, and must then reuse the cells
+        # that have left its window. llama.cpp reuses none that is shared.
+        self._keep_only_segments(target)
         if self.head:
             self.head.fork(source, target, position)
 
@@ -228,6 +226,12 @@ class Memory:
     def _of_head(self, sequence: int, start: int, end: int) -> Blob | None:
         head = self.head
         return head_trailer(head.cut(sequence, start, end), head.fingerprint) if head else None
+
+    def _keep_only_segments(self, sequence: int) -> None:
+        # Loading an empty window clears nothing, so one of a single token takes its place.
+        if self._tiny_window is not None:
+            self.context.set_state(sequence, self._tiny_window, partial=True)
+        self._strip_recurrent_state(sequence)
 
     def _strip_recurrent_state(self, sequence: int) -> None:
         if self._no_state is not None:
