@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -10,6 +11,7 @@ from strata.engine.setup import options
 from strata.engine.state.memory import Memory
 from strata.errors import StartupError
 from strata.llama import Model
+from strata.llama.context import Context
 from strata.llama.weights import Weights
 from strata.settings import Settings
 from strata.store import Layout
@@ -179,3 +181,22 @@ def test_unfitted_the_context_is_the_flag_or_the_models_own_within_a_limit():
         model.close()
         assert model.context_tokens == expected
         assert model.vocabulary.piece(model.vocabulary.tokenize("<think>")[0]) == b"<think>"
+
+
+@pytest.mark.parametrize("is_spoilt", [False, True])
+def test_a_device_whose_rounding_does_not_repeat_is_judged_by_that(
+    start, spoil_segments, monkeypatch, is_spoilt
+):
+    """As where the CPU computes some of the experts that a GPU's cache misses."""
+    logits, random = Context._logits, np.random.default_rng(0)
+
+    def rounded(self, index):
+        row = logits(self, index)
+        return row + random.uniform(-0.008, 0.008, len(row)).astype(np.float32)
+
+    monkeypatch.setattr(Context, "_logits", rounded)
+    if is_spoilt:
+        spoil_segments(0)
+    memory = start(spec_type="auto").engine.memory
+    assert (memory.layout is Layout.WHOLE) == is_spoilt
+    assert memory.draft_tokens

@@ -30,8 +30,8 @@ def open_memory(model: Model, settings: Settings) -> Memory:
     """A context with segments if a short check shows that they work, or else whole snapshots."""
     context = Context(model.weights, context_options(model.weights, settings, model.context_tokens))
     try:
-        memory = _choose_layout(model, context, settings)
-        if settings.spec_type != "none" and (fault := _fault_with_drafts(memory, model)):
+        memory, tolerance = _choose_layout(model, context, settings)
+        if settings.spec_type != "none" and (fault := _fault_with_drafts(memory, model, tolerance)):
             log.warning("drafts are off, since this model's memory cannot take one back: %s", fault)
             memory.draft_tokens = 0
         if context.fault:
@@ -54,7 +54,8 @@ def _add_head(memory: Memory, model: Model, settings: Settings) -> None:
         memory.use_head(head, head_tokens(settings), alone=settings.spec_type == "draft-mtp")
 
 
-def _choose_layout(model: Model, context: Context, settings: Settings) -> Memory:
+def _choose_layout(model: Model, context: Context, settings: Settings) -> tuple[Memory, float]:
+    """Also gives how far rounding may move a logit here."""
     # A recurrent model has nothing but its checkpoint.
     if settings.snapshots != "whole" and model.memory_kind is not MemoryKind.RECURRENT:
         try:
@@ -69,26 +70,26 @@ def _choose_layout(model: Model, context: Context, settings: Settings) -> Memory
             log.warning("saving whole snapshots, which take more time and RAM: %s", error)
     memory = Memory(model, context, whole=True)
     try:
-        return _checked(memory, model) if reuses_state(settings) else memory
+        return _checked(memory, model) if reuses_state(settings) else (memory, TOLERANCE)
     except EngineError as error:
         message = f"this model's state cannot be restored ({error}); use --prompt-cache 0"
         raise StartupError(message) from error
 
 
-def _fault_with_drafts(memory: Memory, model: Model) -> str | None:
+def _fault_with_drafts(memory: Memory, model: Model, tolerance: float) -> str | None:
     if not memory.draft_tokens:
         return known_fault_with_drafts(model.weights)
     error = check_drafts(memory, model.vocabulary.size, _CHECK_PART_TOKENS)
-    return None if error <= TOLERANCE else f"a logit moved by {error:.3g} in the check"
+    return None if error <= tolerance else f"a logit moved by {error:.3g} in the check"
 
 
-def _checked(memory: Memory, model: Model) -> Memory:
+def _checked(memory: Memory, model: Model) -> tuple[Memory, float]:
     findings = check_restores(memory, model.vocabulary.size, _CHECK_PART_TOKENS)
     for name in findings.failures:
         raise EngineError(f"a logit moved by {findings.errors[name]:.3g} in the {name} check")
     grows_for = memory.window_tokens or min(model.context_tokens, TYPICAL_TOKENS) // 2
     memory.checkpoint_bytes = findings.checkpoint_bytes + findings.checkpoint_growth * grows_for
-    return memory
+    return memory, findings.tolerance
 
 
 def reuses_state(settings: Settings) -> bool:
