@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from strata.engine import Engine
-from strata.errors import EngineError
+from strata.errors import EngineError, OverloadedError
 from strata.request import Scope
 from tests.support.agent import (
     SLACK_TOKENS,
@@ -167,3 +167,11 @@ def test_a_one_off_is_written_nowhere(folder, protocol):
         following = agent.ask(messages)
         following.assert_floor()
     assert not folder.holding_the_secret()
+
+
+def test_a_model_that_is_stopping_refuses_a_deletion_elsewhere_without_a_fault(hybrids_folder):
+    """Any other error would end its process while that is still saving its state."""
+    with hybrids_folder.served() as agent:
+        eraser = agent.server.service.eraser
+    with pytest.raises(OverloadedError):
+        eraser.erase_unrecorded(Scope("").key, "turn")

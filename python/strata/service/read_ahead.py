@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from strata.engine import Engine, Job, Reuse
 from strata.engine.vision.cache import RequestImages
-from strata.errors import OverloadedError, StrataError
+from strata.errors import SHUTTING_DOWN, OverloadedError, StrataError
 from strata.monitor import Monitor
 from strata.prompt import Frontier, Prompt, PromptBuilder
 from strata.tokens import Logits, Step
@@ -84,7 +84,11 @@ class ReadAhead:
             self._prefills.pop(turn_id, None)
 
     def wait_submitted(self) -> None:
-        self._renderer.submit(lambda: None).result()
+        try:
+            last = self._renderer.submit(lambda: None)
+        except RuntimeError:
+            raise OverloadedError(SHUTTING_DOWN) from None
+        last.result()
 
     def close(self) -> None:
         self._renderer.shutdown()
