@@ -182,3 +182,29 @@ def test_a_window_whose_cells_lie_apart_is_whole_for_a_long_batch(start):
     evaluate(0, 120, 128)
     memory.truncate(1, 0)
     assert abs(evaluate(0, 128, 400) - cold_logits("sliding", tokens)).max() < ROUNDING
+
+
+def test_a_hybrids_window_is_whole_beside_a_chunk_of_another_length(start):
+    """llama.cpp cuts such a batch into pieces, whatever its size."""
+    rig = start("lfm2-sliding", parallel=2, ubatch_size=128)
+    tokens = [words(300, 1), words(300, 2)]
+    for lengths in ((3, 60), (50, 7), (20, 61), (62, 30), (9, 55), (40, 64)):
+        with rig.together():
+            clients = [
+                rig.submit(join(own, words(length, 3)), words(9, 4))
+                for own, length in zip(tokens, lengths, strict=True)
+            ]
+        rig.assert_exact(*clients)
+        assert all(len(set(batch)) == 1 for batch in rig.batches)
+        tokens = [client.tokens for client in clients]
+
+
+@pytest.mark.parametrize("status", [-2, -3])
+def test_a_gpu_that_fails_a_batch_ends_the_engine(start, monkeypatch, status):
+    """It may have left the state of sequences outside that batch half moved."""
+    rig = start()
+    monkeypatch.setattr(rig.engine.memory.context._weights, "gpu_layers", 1)
+    rig.at_batch(1, lambda: status)
+    client = rig.submit(words(20, 1))
+    rig.engine._thread.join(PATIENCE_SECONDS)
+    assert isinstance(client.error, EngineError) and rig.engine.has_died

@@ -20,9 +20,9 @@ CONTEXT_TOKENS = 700
 def random_job(rig, rng, known):
     """Continue, retry, edit or fork a known conversation."""
     most_steps = 20 if rig.engine.memory.draft_tokens else 6
-    history = rng.choice(known)
-    if rng.random() < 0.4 or len(history) > CONTEXT_TOKENS - 250:
-        history = history[: rng.randrange(min(len(history), CONTEXT_TOKENS - 250) + 1)]
+    history, longest = rng.choice(known), rig.settings.ctx_size - 250
+    if rng.random() < 0.4 or len(history) > longest:
+        history = history[: rng.randrange(min(len(history), longest) + 1)]
     added = rng.choice([0, 1, 20, 70, 200]) if len(history) else 30
     prompt = join(history, words(added, rng.randrange(4)))
     reply = [
@@ -83,8 +83,32 @@ def test_so_does_one_that_is_planned_as_on_a_gpu(start, memory, request, monkeyp
     run_a_mix(start, memory, "auto", "auto", request, monkeypatch, dictate=dictate_proposals)
 
 
+@pytest.mark.parametrize("is_on_host", sweep([False], [False, True]))
+@pytest.mark.parametrize("memory", sweep(["sliding"], ["sliding", "lfm2-sliding"]))
+def test_so_does_one_that_reuses_the_cells_of_its_windows(
+    start, memory, is_on_host, request, monkeypatch
+):
+    """The conversations are longer than the cache for windows, and a GPU keeps idle ones live."""
+
+    def started(*given, **settings):
+        rig = start(*given, **settings | {"ctx_size": 1400, "ubatch_size": 64})
+        rig.engine.memory.is_on_host = rig.engine._live._may_move = is_on_host
+        return rig
+
+    spec_type = "auto" if memory == "sliding" else "none"
+    run_a_mix(started, memory, "auto", spec_type, request, monkeypatch, first_tokens=800)
+
+
 def run_a_mix(
-    start, memory, snapshots, spec_type, request, monkeypatch, dictate=dictate_drafts, **settings
+    start,
+    memory,
+    snapshots,
+    spec_type,
+    request,
+    monkeypatch,
+    dictate=dictate_drafts,
+    first_tokens=60,
+    **settings,
 ):
     # Pieces so small that saves and restores fall between other jobs' passes.
     monkeypatch.setattr(ram_limit, "_LEAST_PIECE_BYTES", 1)
@@ -107,7 +131,7 @@ def run_a_mix(
         **settings,
     )
     dictate(monkeypatch, what_follows, wrong_share=0.2)
-    known, reused, drafted, accepted = [words(60, 5)], 0, 0, 0
+    known, reused, drafted, accepted = [words(first_tokens, 5)], 0, 0, 0
     for _ in range(8):
         with rig.together():
             clients = [random_job(rig, rng, known) for _ in range(rng.randint(1, 5))]

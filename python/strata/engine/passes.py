@@ -59,6 +59,9 @@ class Passes:
         # Flash attention skips the cells that are masked.
         pays = self._memory.is_on_host and self._memory.context.flash_attention == "off"
         chunks = compose(at_text, batch_tokens, self._live.padding_cells if pays else None)
+        if chunks and self._memory.needs_even_batches:
+            length = min(chunks, key=lambda chunk: chunk.slot.last_batch).tokens
+            chunks = [chunk for chunk in chunks if chunk.tokens == length]
         replies = [chunk for chunk in chunks if chunk.is_decode]
         if not replies:
             return chunks

@@ -20,7 +20,8 @@ from strata.settings import POOLINGS, Rope
 from strata.tokens import Logits
 
 MAX_SEQUENCES = 256
-_COMPUTE_FAILED = -3
+# Out of memory, or a failed computation. Either may leave other sequences' state half moved.
+_DEVICE_FAILED = -2, -3
 _PARTIAL = llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _ON_DEVICE = llama_cpp.LLAMA_STATE_SEQ_FLAGS_ON_DEVICE
 CACHE_TYPES = {
@@ -231,7 +232,7 @@ class Context:
         with self._transcript() as said:
             started_at = time.perf_counter()
             if status := llama_cpp.llama_process(self._handle, kind, self._batch.handle):
-                if status == _COMPUTE_FAILED and self._weights.gpu_layers:
+                if status in _DEVICE_FAILED and self._weights.gpu_layers:
                     self.fault = said.reason
                 raise EngineError(f"llama.cpp could not evaluate a batch ({status}): {said.reason}")
             if self._weights.gpus:

@@ -116,4 +116,7 @@ def state_fingerprint(model: Model, memory: Memory, settings: Settings) -> bytes
     )
     if settings.lora or settings.rope != Rope():
         parts += ([scale for _, scale in settings.lora], astuple(settings.rope))
+    if memory.window_tokens:
+        # State from batches of several pieces may have been computed with part of a window.
+        parts += ("one piece",)
     return blake2b(repr(parts).encode(), digest_size=16).digest()

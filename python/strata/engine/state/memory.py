@@ -38,6 +38,8 @@ class Memory:
     def __init__(self, model: Model, context: Context, *, whole: bool) -> None:
         self.context, self.kind = context, model.memory_kind
         self.window_tokens = model.weights.window_tokens
+        # A window needs its batch in one piece, and llama.cpp cuts a hybrid's at each length.
+        self.needs_even_batches = self.window_tokens > 0 and needs_shadows(model.weights)
         self.draft_tokens = context.options.extra_rows
         self.replays_drafts = self.draft_tokens > 0 and needs_shadows(model.weights)
         # How many replies of one pass can have a draft that needs a replay.
