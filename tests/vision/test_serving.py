@@ -17,6 +17,7 @@ from strata.engine.setup.fit.apply import shape_of
 from strata.errors import StartupError
 from strata.images import ids as images
 from strata.images import pixels
+from strata.request import Scope
 from strata.settings import Settings
 from tests.api.wire import floor_of
 from tests.support.agent import SLACK_TOKENS, WRITE_FILE, filler
@@ -276,3 +277,17 @@ def test_stored_text_cannot_spell_an_image():
     mark = images.mark_of(digest)
     text = f"{images.storable(mark)} \ufdd0{mark}\ufdd0"
     assert images.from_storable(images.storable(text)) == text
+
+
+def test_a_deletion_drops_the_scopes_images_from_ram(server):
+    def held(scope):
+        cache = server.service._image_cache
+        return sum(key[0] == scope.key for key in (*cache.ids, *cache.pixels, *cache.rows))
+
+    content = [part(noise(next(SEEDS)), "responses")]
+    body = {"input": [{"role": "user", "content": content}]} | BRIEF
+    assert server.http.post("/v1/responses", json=body | {"cache_salt": "kept"}).is_success
+    id = server.http.post("/v1/responses", json=body).json()["id"]
+    assert held(Scope())
+    assert server.http.delete(f"/v1/responses/{id}").is_success
+    assert not held(Scope()) and held(Scope("", "kept"))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from strata.engine import Engine
+from strata.engine.vision.cache import ImageCache
 from strata.prompt import Frontier, PromptInputs
 from strata.prompt.frontier import read_ahead_id
 from strata.prompt.tools import document_name
@@ -32,16 +33,17 @@ class Eraser:
         engine: Engine,
         explainer: Explainer,
         read_ahead: ReadAhead,
+        images: ImageCache | None,
         shared: Budgets | None,
     ) -> None:
         self._records, self._tokenizer = inputs.records, inputs.format.tokenizer
         self._engine, self._explainer, self._read_ahead = engine, explainer, read_ahead
-        self._shared, self._lock = shared, threading.Lock()
+        self._images, self._shared, self._lock = images, shared, threading.Lock()
 
     def erase(self, scope: bytes, turn_ids: Iterable[str]) -> None:
         for turn_id in turn_ids:
             self._records.put_document(scope, _MARK + turn_id, b"{}")
-        self._tokenizer.forget(scope)
+        self._forget_inputs(scope)
         try:
             self._read_ahead.wait_submitted()
             self._erase_marked()
@@ -50,13 +52,18 @@ class Eraser:
 
     def erase_unrecorded(self, scope: bytes, id: str) -> None:
         """Drop the state that no record has, apart from this one, which is being deleted."""
-        self._tokenizer.forget(scope)
+        self._forget_inputs(scope)
         self._read_ahead.wait_submitted()
         self._engine.forget_scope(scope, self._is_kept(scope, id))
 
     def resume(self) -> None:
         if self._erase_marked():
             self._records.scrub()
+
+    def _forget_inputs(self, scope: bytes) -> None:
+        self._tokenizer.forget(scope)
+        if self._images:
+            self._images.forget(scope)
 
     def _erase_marked(self) -> int:
         """Says how many turns went."""

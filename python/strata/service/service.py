@@ -101,7 +101,9 @@ class Service:
             self._recorder = Recorder(
                 self._builder, self._explainer, self._read_ahead, records_thread, settings
             )
-            self.eraser = Eraser(inputs, self.engine, self._explainer, self._read_ahead, budgets)
+            self.eraser = Eraser(
+                inputs, self.engine, self._explainer, self._read_ahead, self._image_cache, budgets
+            )
             try:
                 self.eraser.resume()
             except StrataError as error:

@@ -58,6 +58,12 @@ class ImageCache:
             _ROWS_BYTES, lambda part: part.rows.nbytes
         )
 
+    def forget(self, scope: bytes) -> None:
+        with self.lock:
+            for entries in (self.ids, self.pixels, self.rows):
+                for key in [key for key in entries if key[0] == scope]:
+                    del entries[key]
+
 
 @dataclass
 class RequestImages:
