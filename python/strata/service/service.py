@@ -80,11 +80,12 @@ class Service:
             self.engine = Engine(self.model, placed, budgets)
             opened.callback(self.engine.close)
             self.settings = self.engine.settings
-            self._image_cache = self.engine.projector and ImageCache(
-                self.engine.projector, vocabulary, self.context_tokens
+            projector = self.engine.projector
+            self._image_cache = (
+                ImageCache(projector, vocabulary, self.context_tokens) if projector else None
             )
             self.sees_images = self._image_cache is not None
-            self.device_usage = device_usage(self.model, self.engine.memory, self.engine.projector)
+            self.device_usage = device_usage(self.model, self.engine.memory, projector)
             self._log_placement(settings)
             inputs = PromptInputs(
                 vocabulary,

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count, product
 from math import ceil
+from typing import Any
 
 import numpy as np
 from cachetools import LRUCache
@@ -59,8 +60,9 @@ class ImageCache:
         )
 
     def forget(self, scope: bytes) -> None:
+        caches: list[LRUCache[Any, Any]] = [self.ids, self.pixels, self.rows]
         with self.lock:
-            for entries in (self.ids, self.pixels, self.rows):
+            for entries in caches:
                 for key in [key for key in entries if key[0] == scope]:
                     del entries[key]
 
