@@ -1,6 +1,7 @@
 """Loading a model, the start-up check, and `strata doctor`."""
 
 from contextlib import closing
+from hashlib import blake2b
 
 import numpy as np
 import pytest
@@ -8,14 +9,15 @@ from click.testing import CliRunner
 
 from strata.cli import main
 from strata.engine.setup import options
+from strata.engine.setup.startup import state_fingerprint
 from strata.engine.state.memory import Memory
 from strata.errors import StartupError
-from strata.llama import Model
+from strata.llama import Model, binding
 from strata.llama.context import Context
 from strata.llama.weights import Weights
 from strata.settings import Settings
 from strata.store import Layout
-from tests.engine.rig import join, words
+from tests.engine.rig import join, model_of, words
 from tests.support.assets import llama_cpp_source, scripted, template_path, vocabulary_path
 
 
@@ -200,3 +202,14 @@ def test_a_device_whose_rounding_does_not_repeat_is_judged_by_that(
     memory = start(spec_type="auto").engine.memory
     assert (memory.layout is Layout.WHOLE) == is_spoilt
     assert memory.draft_tokens
+
+
+@pytest.mark.parametrize("memory", ["hybrid", "attention", "sliding"])
+def test_released_state_is_recomputed_only_for_a_sliding_window(start, memory):
+    rig, model = start(memory), model_of(memory, 4096)
+    layout = rig.engine.memory.layout.name
+    # As e3f1fdf named it.
+    parts = model.fingerprint, binding.build(), "off", "f16", "f16", layout, False
+    released = blake2b(repr(parts).encode(), digest_size=16).digest()
+    is_used = state_fingerprint(model, rig.engine.memory, rig.settings) == released
+    assert is_used == (memory != "sliding")
