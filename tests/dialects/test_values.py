@@ -64,7 +64,8 @@ def spells_a_seam(dialect, value):
     seams = [pattern(close, "text") + pattern(open, "[^<>]*")]
     for first in (arguments.open, calls.tail or arguments.open):
         seams.append(pattern(calls.tail, "") + ".*" + pattern(calls.head + first, "[^<>]*"))
-    return bool(re.search("|".join(seams), re.sub(r"\n|(?<=>) (?=[<\],])", "", value)))
+    unspaced = re.sub(r"(?<=>) (?=[<\],])", "", value.replace("\n", ""))
+    return bool(re.search("|".join(seams), unspaced))
 
 
 def check(dialect, value, rng, speaker, **request):

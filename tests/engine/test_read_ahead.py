@@ -35,7 +35,7 @@ def test_it_samples_nothing_where_a_prompt_was_stored_with_its_logits(start):
 @memories
 @pytest.mark.parametrize("prompt", [NEXT_TURN, join(HISTORY[:300], words(20, 2))])
 def test_its_conversation_takes_over_within_a_batch(start, memory, prompt):
-    rig, turns = start(memory), []
+    rig, turns = start(memory, ubatch_size=512), []
     with rig.together():
         ahead = rig.submit(HISTORY, read_ahead=True)
         rig.at_batch(2, lambda: turns.append(rig.submit(prompt)))
@@ -46,7 +46,7 @@ def test_its_conversation_takes_over_within_a_batch(start, memory, prompt):
 
 @memories
 def test_it_resumes_after_another_conversation(start, memory):
-    rig = start(memory)
+    rig = start(memory, ubatch_size=512)
     with rig.together():
         rig.submit(HISTORY, read_ahead=True)
         rig.at_batch(2, lambda: rig.submit(words(20, 3), words(2, 9)))

@@ -106,10 +106,11 @@ def test_ram_stays_within_its_budget(memory):
 def test_state_is_written_when_idle_and_once(memory, tmp_path):
     with serve(narrow(memory), cache_dir=tmp_path, cache_disk_mib=1024) as server:
         agent, stats = Agent(server), server.service.engine.stats
-        messages, _ = agent.loop(START, sweep(6, 20))
+        # Under 2,048 tokens, at which a busy server writes too.
+        messages, _ = agent.loop(START, 6)
         assert stats().store.written_bytes == 0
         wait_for(lambda: stats().store.written_bytes, "the idle engine to write")
-        _, answer = agent.loop(messages, sweep(8, 30))
+        _, answer = agent.loop(messages, sweep(8, 44))
         server.service.close()
         written = stats().store.written_bytes
     # Two KV heads of 64 half floats for keys and for values, in each layer of full attention.
