@@ -80,7 +80,7 @@ def main(llama_server: Path, laps: int, model: str) -> None:
             least_cosine = min(least_cosine, *cosines)
     for name in WORKLOADS:
         own, *peers = (Figure(name, s.name, speeds[name, s.name]) for s in servers)
-        best = max(peers, key=lambda figure: figure.value)
+        best = min(peers, key=own.over)
         ratios = [own.laps[lap] / best.laps[lap] for lap in own.laps]
         ratio = f"**{own.over(best):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
         click.echo(f"| {name} | {own.value:,.0f} | {best.value:,.0f} | `{best.server}` | {ratio} |")

@@ -29,6 +29,10 @@ class Series:
     def speeds(self) -> dict[int, float]:
         return {lap: 1 / value if self.is_time else value for lap, value in self.values.items()}
 
+    def over(self, other: "Series") -> list[float]:
+        """The ratio of speeds in each lap that both have."""
+        return [self.speeds[lap] / other.speeds[lap] for lap in self.values if lap in other.values]
+
 
 def as_table(results: Results) -> str:
     rows = [row for name, series in _measures(results) for row in _compared(name, series)]
@@ -72,11 +76,9 @@ def _compared(name: str, series: Sequence[Series]) -> Iterator[tuple[str, ...]]:
         yield name, series[0].shown, "", "", ""
     for peer in _PEERS:
         settings = [one for one in series if one.server.startswith(peer)]
-        if own and settings:
-            best = max(settings, key=lambda one: median(one.speeds.values()))
-            ratios = [
-                own.speeds[lap] / best.speeds[lap] for lap in own.values if lap in best.values
-            ]
-            if ratios:
-                spread = f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
-                yield name, own.shown, best.shown, f"`{best.server}`", spread
+        if own and (paired := [one for one in settings if own.over(one)]):
+            # Not by its own median, which a failed lap would shift.
+            best = min(paired, key=lambda one: median(own.over(one)))
+            ratios = own.over(best)
+            spread = f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
+            yield name, own.shown, best.shown, f"`{best.server}`", spread

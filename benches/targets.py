@@ -93,10 +93,7 @@ def _speeds(results: Results) -> Iterator[Verdict]:
             target = f"at least {DRAFTS_SHARE} x its own without drafts"
             yield Verdict(own.name, target, ratio, ratio >= DRAFTS_SHARE)
         if rivals and (share := SPEED_SHARE.get(own.name)):
-            if own.name in _TIMES:
-                ratio = min(rivals, key=lambda f: f.value).over(own)
-            else:
-                ratio = own.over(max(rivals, key=lambda f: f.value))
+            ratio = min(f.over(own) if own.name in _TIMES else own.over(f) for f in rivals)
             yield Verdict(
                 own.name, f"at least {share} x llama-server's speed", ratio, ratio >= share
             )

@@ -35,7 +35,14 @@ _EDITS = [
     (calendar._get_default_locale, "_get_default_locale", "time_locale"),
 ]
 _SUBJECTS = "lighthouses bees glaciers trains bread volcanoes chess rivers owls paper tea bridges"
-_FORMS = ("a short story about", "an essay on the history of", "a letter about", "a poem on")
+# The first is for the lone agent, and then there is one for each of the four.
+_FORMS = (
+    "a short story about",
+    "an essay on the history of",
+    "a letter about",
+    "a poem on",
+    "a speech on",
+)
 _PROSE_TOKENS = 32
 _AGENTS = 4
 _MISS_TOKENS = 95
@@ -99,7 +106,7 @@ def agent_round(agent: Agent, _rounds: int) -> Figures:
 def _prose(agent: Agent, form: int) -> Reply:
     subjects = _SUBJECTS.split()
     subject = subjects[(agent.lap + 5 * form) % len(subjects)]
-    task = f"Write {_FORMS[form % len(_FORMS)]} {subject}."
+    task = f"Write {_FORMS[form]} {subject}."
     return agent.send([_SYSTEM, text("user", task)], _PLAIN | {"max_tokens": _PROSE_TOKENS})
 
 

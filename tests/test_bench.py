@@ -9,7 +9,8 @@ from click.testing import CliRunner
 
 from benches import replay, writing
 from benches.results import Figure, Results
-from benches.table import write_table
+from benches.table import as_table, write_table
+from benches.targets import judge
 from tests.support.assets import ROOT, scripted
 
 
@@ -42,6 +43,14 @@ def test_the_table_pairs_laps_with_the_peers_best_setting(tmp_path):
     text = page.read_text()
     assert "| 4.00 s | 8.00 s | `llama-server-alt` | **2.00** (1.50 to 3.00) |" in text
     assert text.startswith("Before") and text.endswith("After\n") and "old" not in text
+
+
+def test_a_setting_that_fails_the_longest_lap_is_not_the_best_for_that():
+    results = Results({})
+    laps = {"strata": (2, 4, 6), "llama-server": (6, 8), "llama-server-alt": (5, 8, 9)}
+    results.figures = [Figure(writing.ROUND, s, dict(enumerate(v))) for s, v in laps.items()]
+    assert "`llama-server-alt` | **2.00** (1.50 to 2.50) |" in as_table(results)
+    assert [verdict.ratio for verdict in judge(results)] == [2]
 
 
 FILE = " ".join(f"line{number * 7919 % 1000}" for number in range(100))
