@@ -81,8 +81,7 @@ def main(llama_server: Path, laps: int, model: str) -> None:
     for name in WORKLOADS:
         own, *peers = (Figure(name, s.name, speeds[name, s.name]) for s in servers)
         best = min(peers, key=own.over)
-        ratios = [own.laps[lap] / best.laps[lap] for lap in own.laps]
-        ratio = f"**{own.over(best):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
+        ratio = own.spread_over(best)
         click.echo(f"| {name} | {own.value:,.0f} | {best.value:,.0f} | `{best.server}` | {ratio} |")
     click.echo(f"The least cosine between two servers' embeddings of a text: {least_cosine:.6f}")
 

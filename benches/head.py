@@ -32,10 +32,8 @@ def _servers(launch: Launch, llama_server: Path) -> list[Server]:
 
 def _ratio(own: Figure, *peers: Figure) -> str:
     peer = max(peers, key=lambda figure: figure.value)
-    ratios = [own.laps[lap] / peer.laps[lap] for lap in own.laps]
     speeds = f"`{own.server}`, {own.value:.1f} | `{peer.server}`, {peer.value:.1f}"
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    return f"| {own.name} | {speeds} | **{own.over(peer):.2f}** ({spread}) |"
+    return f"| {own.name} | {speeds} | {own.spread_over(peer)} |"
 
 
 @click.command(context_settings={"show_default": True})

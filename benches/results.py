@@ -63,10 +63,16 @@ class Figure:
     def value(self) -> float:
         return median(self.laps.values())
 
-    def over(self, other: "Figure") -> float:
+    def ratios(self, other: "Figure") -> list[float]:
         """Lap by lap, since each has a text of its own and a machine's speed drifts."""
-        shared = self.laps.keys() & other.laps.keys()
-        return median([self.laps[lap] / other.laps[lap] for lap in shared] or [float("nan")])
+        return [self.laps[lap] / other.laps[lap] for lap in self.laps.keys() & other.laps.keys()]
+
+    def over(self, other: "Figure") -> float:
+        return median(self.ratios(other) or [float("nan")])
+
+    def spread_over(self, other: "Figure") -> str:
+        ratios = self.ratios(other)
+        return f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 @dataclass

@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 
 from benches import writing
-from benches.results import OWN, Results
+from benches.results import OWN, Figure, Results
 from benches.speed import IDLE
 from benches.workloads import WORKLOADS
 
@@ -26,12 +25,9 @@ class Series:
     shown: str
 
     @property
-    def speeds(self) -> dict[int, float]:
-        return {lap: 1 / value if self.is_time else value for lap, value in self.values.items()}
-
-    def over(self, other: "Series") -> list[float]:
-        """The ratio of speeds in each lap that both have."""
-        return [self.speeds[lap] / other.speeds[lap] for lap in self.values if lap in other.values]
+    def speed(self) -> Figure:
+        laps = {lap: 1 / value if self.is_time else value for lap, value in self.values.items()}
+        return Figure("speed", self.server, laps)
 
 
 def as_table(results: Results) -> str:
@@ -76,9 +72,8 @@ def _compared(name: str, series: Sequence[Series]) -> Iterator[tuple[str, ...]]:
         yield name, series[0].shown, "", "", ""
     for peer in _PEERS:
         settings = [one for one in series if one.server.startswith(peer)]
-        if own and (paired := [one for one in settings if own.over(one)]):
+        if own and (paired := [one for one in settings if own.speed.ratios(one.speed)]):
             # Not by its own median, which a failed lap would shift.
-            best = min(paired, key=lambda one: median(own.over(one)))
-            ratios = own.over(best)
-            spread = f"**{median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
+            best = min(paired, key=lambda one: own.speed.over(one.speed))
+            spread = own.speed.spread_over(best.speed)
             yield name, own.shown, best.shown, f"`{best.server}`", spread
